@@ -1,0 +1,1 @@
+"""Distributionally robust optimizer steps and losses for JAX and Optax."""
