@@ -1,0 +1,33 @@
+"""Validation of numeric options, shared by the steps and the losses."""
+
+import operator
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+
+def check_number(
+    name: str,
+    value: ArrayLike,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Raises unless every entry of `value` is within the bounds. Traced values pass unseen."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    try:
+        numbers = np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number, got {value!r}.") from None
+    for words, holds, bound in (
+        ("greater than", operator.gt, above),
+        ("at least", operator.ge, at_least),
+        ("less than", operator.lt, below),
+        ("at most", operator.le, at_most),
+    ):
+        if bound is not None and not np.all(holds(numbers, bound)):
+            raise ValueError(f"{name} must be {words} {bound}, got {value}.")
