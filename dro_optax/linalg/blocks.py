@@ -1,0 +1,44 @@
+"""Hermitian and triangular matrices, held as the blocks of their lower triangle.
+
+XLA has no symmetric or triangular product. Working block by block skips the half of the
+operations that such a product would skip.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+
+from dro_optax.linalg.arrays import adjoint
+
+Triangle = list[list[jax.Array]]
+"""Row i holds blocks 0 to i."""
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def spans(size: int, parts: int, unit: int) -> list[slice]:
+    """At most `parts` near-equal slices of `range(size)` that begin at multiples of `unit`."""
+    units = -(-size // unit)
+    parts = min(parts, units)
+    edges = [min(size, unit * -(-units * part // parts)) for part in range(parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def triangle(count: int, block: Callable[[int, int], jax.Array]) -> Triangle:
+    return [[block(i, j) for j in range(i + 1)] for i in range(count)]
+
+
+def hermitian_product(a: jax.Array, b: jax.Array, cuts: list[slice], product: Product) -> Triangle:
+    """The lower blocks of a·bᴴ, where that is known to be Hermitian."""
+    return triangle(
+        len(cuts), lambda i, j: product(a[..., cuts[i], :], adjoint(b[..., cuts[j], :]))
+    )
+
+
+def join_hermitian(blocks: Triangle) -> jax.Array:
+    below = range(len(blocks))
+    return jnp.block(
+        [row + [adjoint(blocks[j][i]) for j in below[i + 1 :]] for i, row in enumerate(blocks)]
+    )

@@ -1,0 +1,121 @@
+"""The polar factor and nuclear norm, by the method that suits the platform."""
+
+import functools
+import math
+from typing import Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from dro_optax._checks import check_number
+from dro_optax.linalg.arrays import (
+    as_inexact,
+    inner,
+    normalize,
+    real_dtype,
+    split_scale,
+    working_dtype,
+)
+from dro_optax.linalg.batches import batch_limit, map_stack
+from dro_optax.linalg.newton_schulz import BFLOAT16, FLOAT16, newton_schulz
+from dro_optax.linalg.svd import exact_polar
+from dro_optax.linalg.zolotarev import zolotarev
+
+Method = Literal["svd", "zolotarev", "newton_schulz"]
+
+
+class Polar(NamedTuple):
+    """The factor UVᴴ, in the input's type, and ⟨x, factor⟩, in at least float32."""
+
+    factor: jax.Array
+    nuclear_norm: jax.Array
+
+
+def polar(x: ArrayLike, *, tolerance: float = 0.0, method: Method | None = None) -> Polar:
+    """The polar factor UVᴴ of x = U·diag(σ)·Vᴴ, and the nuclear norm Σσ.
+
+    With `tolerance=t` the factor is U·diag(f(σ))·Vᴴ, up to rounding, where f ≤ 1 + t everywhere
+    and f ≥ 1 − t wherever σ ≥ 0.002·‖x‖_F. Below that f falls to f(0) = 0, so a zero matrix
+    gives zero. A matrix that holds a NaN or an infinity gives NaN.
+
+    Args:
+        x: Real or complex matrices, `[..., m, n]`.
+        tolerance: In [0, 1), and fixed at trace time. Zero is exact.
+        method: "svd", "zolotarev" or "newton_schulz". By default, the SVD at zero tolerance, and
+            otherwise Zolotarev's on a CPU and Newton-Schulz on a GPU or TPU.
+
+    >>> factor, norm = polar([[3.0, 0.0], [0.0, -4.0]])
+    >>> jnp.diag(factor).tolist(), float(norm)
+    ([1.0, -1.0], 7.0)
+    """
+    check_method(tolerance, method)
+    x = as_inexact(x)
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape [..., m, n], got {x.shape}. A column is x[:, None].")
+    return _polar(x, float(tolerance), method)
+
+
+def nuclear_norm(
+    x: ArrayLike, *, tolerance: float = 0.0, method: Method | None = None
+) -> jax.Array:
+    """The sum of the singular values of `[..., m, n]`. The options are those of `polar`.
+
+    Its gradient is the polar factor, also at repeated singular values and at low rank.
+
+    >>> jax.grad(nuclear_norm)(jnp.diag(jnp.array([2.0, 2.0, 0.0]))).diagonal().tolist()
+    [1.0, 1.0, 0.0]
+    """
+    return polar(x, tolerance=tolerance, method=method).nuclear_norm
+
+
+def check_method(tolerance: float, method: Method | None) -> None:
+    if isinstance(tolerance, jax.core.Tracer):
+        raise TypeError("tolerance decides the algorithm, so it must be static under jit.")
+    check_number("tolerance", tolerance, at_least=0, below=1)
+    if method is not None and method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)} or None, got {method!r}.")
+    if tolerance == 0 and method not in (None, "svd"):
+        raise ValueError(f"method={method!r} is approximate: pass a tolerance, such as 0.05.")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _polar(x: jax.Array, tolerance: float, method: Method | None) -> Polar:
+    def decompose(batch: Polar, _: None) -> Polar:
+        scale, matrices = split_scale(batch.factor.astype(working_dtype(x.dtype)))
+        factor = _factor(matrices, tolerance, method)
+        return Polar(factor.astype(x.dtype), scale * _norm(matrices, factor))
+
+    *stack, rows, columns = x.shape
+    matrices = x.reshape(math.prod(stack), rows, columns)
+    norms = jnp.zeros(len(matrices), real_dtype(x.dtype))
+    factor, norms = map_stack(decompose, Polar(matrices, norms), None, batch_limit(rows * columns))
+    return Polar(factor.reshape(x.shape), norms.reshape(stack))
+
+
+@jax.custom_jvp
+def _norm(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """⟨x, factor⟩, with the factor held still, so that the gradient is exactly the factor."""
+    return inner(x, factor)
+
+
+_norm.defjvps(lambda dx, _, x, factor: inner(dx, factor), None)
+
+
+def _factor(x: jax.Array, tolerance: float, method: Method | None) -> jax.Array:
+    rows, columns = x.shape[-2:]
+    if min(rows, columns) <= 1 or x.size == 0:
+        return normalize(x)[0]
+    if method == "svd" or tolerance == 0:
+        return exact_polar(x)
+    if rows > columns:
+        return _factor(x.mT, tolerance, method).mT
+    if method == "zolotarev":
+        return zolotarev(x, tolerance)
+    return lax.platform_dependent(
+        x,
+        cpu=lambda x: (newton_schulz if method else zolotarev)(x, tolerance),
+        tpu=lambda x: newton_schulz(x, tolerance, BFLOAT16),
+        default=lambda x: newton_schulz(x, tolerance, FLOAT16),
+    )

@@ -1,0 +1,66 @@
+"""The polar factor in one rational step: (c·I + Σ wⱼ·(R + sⱼ·I)⁻¹)·X, with R = X·Xᴴ."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from dro_optax.linalg.arrays import adjoint, identity_like, inner, matmul, nonzero, times
+from dro_optax.linalg.blocks import Triangle, hermitian_product, join_hermitian, spans, triangle
+from dro_optax.linalg.cholesky import SMALLEST_BLOCK, inverse_cholesky
+from dro_optax.linalg.coefficients import Rational, zolotarev_rational
+from dro_optax.linalg.newton_schulz import polish
+
+# A fourth pole would sit within reach of the Gram matrix's float32 rounding.
+_MOST_POLES = 3
+# What that rounding can add to the error at the smallest singular values.
+_ROUNDING = 0.007
+_BLOCKS_A_SIDE = 4
+
+
+def zolotarev(x: jax.Array, tolerance: float) -> jax.Array:
+    """The approximate polar factors of wide matrices, `[count, rows, columns]`."""
+    for poles in range(1, _MOST_POLES + 1):
+        rational = zolotarev_rational(poles)
+        if rational.error + _ROUNDING <= tolerance:
+            return _rational_step(x, rational)
+    return polish(_rational_step(x, rational), rational.error + _ROUNDING, tolerance)
+
+
+def _rational_step(x: jax.Array, rational: Rational) -> jax.Array:
+    cuts = spans(x.shape[-2], _BLOCKS_A_SIDE, SMALLEST_BLOCK)
+    gram = hermitian_product(x, x, cuts, matmul)
+    squares = sum(
+        (1 if i == j else 2) * inner(block, block)
+        for i, row in enumerate(gram)
+        for j, block in enumerate(row)
+    )
+    # ‖R‖_F bounds the largest eigenvalue, so this brings the spectrum into [0, 1].
+    shrink = lax.rsqrt(nonzero(jnp.asarray(squares)))
+    gram = triangle(len(cuts), lambda i, j: times(shrink, gram[i][j]))
+    inverses = join_hermitian(_sum_of_inverses(gram, rational))
+    root = times(jnp.sqrt(shrink), inverses + rational.constant * identity_like(inverses))
+    return matmul(root, x)
+
+
+def _sum_of_inverses(gram: Triangle, rational: Rational) -> Triangle:
+    """Σ wⱼ·(R + sⱼ·I)⁻¹ = Σ PⱼᴴPⱼ, with all the poles of all the matrices in one batch."""
+    count, side = len(gram[0][0]), len(gram)
+    shifts, weights = (
+        jnp.asarray(numbers, gram[0][0].dtype).reshape(1, -1, 1, 1)
+        for numbers in (rational.shifts, rational.weights)
+    )
+
+    def shifted(i: int, j: int) -> jax.Array:
+        block = gram[i][j][:, None]
+        block = block + shifts * identity_like(block) if i == j else block
+        return (block * (1 / weights)).reshape(-1, *block.shape[2:])
+
+    # With a matrix's factors stacked on one another, the product itself sums over the poles.
+    factors = [
+        [block.reshape(count, -1, block.shape[-1]) for block in row]
+        for row in inverse_cholesky(triangle(side, shifted))
+    ]
+    return triangle(
+        side,
+        lambda i, j: jnp.asarray(sum(matmul(adjoint(row[i]), row[j]) for row in factors[i:])),
+    )

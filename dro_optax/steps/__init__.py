@@ -1,0 +1,1 @@
+"""Optax transformations that take each update as a robust decision."""

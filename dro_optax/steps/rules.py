@@ -1,0 +1,161 @@
+"""The closed-form robust steps. Each is a length, as a function of s = ‖G‖, times a direction O.
+
+Like every `scale_by_*` they keep the gradient's sign, so chain them with a negative scale such
+as `optax.scale_by_learning_rate`. They share these keywords:
+
+- `momentum`: G is the debiased average of the gradients, with this decay.
+- `nesterov`: G looks one step ahead.
+- `norm`: the norm on gradients, which decides s and O.
+- `layout`: which leaves are matrices. Any other leaf is one column.
+- `joint`: one length for the whole tree, from the sum of its norms.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from dro_optax._checks import check_number
+from dro_optax.linalg.arrays import nonzero
+from dro_optax.steps.averages import blend, newest_weight
+from dro_optax.steps.core import Radius, Rule, robust_step
+from dro_optax.steps.layout import Layout
+from dro_optax.steps.norms import Norm, Nuclear
+
+Pair = tuple[jax.Array, jax.Array]
+
+
+def scale_by_wasserstein(
+    p: ArrayLike = 2.0,
+    kappa: ArrayLike = 1.0,
+    *,
+    momentum: ArrayLike = 0.0,
+    nesterov: bool = False,
+    norm: Norm = Nuclear(),
+    layout: Layout = Layout(),
+    joint: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """The step (s/κ)^(p−1)·O, against an adversary who pays a Wasserstein-p penalty.
+
+    Its negative minimises ⟨d, G⟩ + (κ/q)·‖d‖_*^q, with 1/p + 1/q = 1. As p → 1 it becomes Muon's.
+
+    >>> tx = scale_by_wasserstein(kappa=2.0, norm=Nuclear(tolerance=0.0))
+    >>> gradient = jnp.diag(jnp.array([3.0, 1.0]))
+    >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
+    [2.0, 2.0]
+    """
+    check_number("p", p, above=1)
+    check_number("kappa", kappa, above=0)
+    rule = Partial(_wasserstein_length, p, kappa)
+    return robust_step(
+        rule, momentum=momentum, nesterov=nesterov, norm=norm, layout=layout, joint=joint
+    )
+
+
+def scale_by_shrinkage(
+    radius: Radius,
+    smoothness: ArrayLike,
+    *,
+    momentum: ArrayLike = 0.0,
+    nesterov: bool = False,
+    norm: Norm = Nuclear(),
+    layout: Layout = Layout(),
+    joint: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """The step max(0, s − C)/(2L)·O, against every gradient within C + L·‖d‖_* of G.
+
+    Its negative minimises ⟨d, G⟩ + C·‖d‖_* + L·‖d‖_*². It lowers an L-smooth loss whenever the
+    gradient's error is within the radius C, and is zero when s ≤ C.
+
+    Args:
+        radius: C, as a number, a schedule or an estimator.
+        smoothness: L.
+
+    >>> tx = scale_by_shrinkage(radius=1.0, smoothness=0.5, norm=Nuclear(tolerance=0.0))
+    >>> gradient = jnp.diag(jnp.array([3.0, 1.0]))
+    >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
+    [3.0, 3.0]
+    """
+    check_number("smoothness", smoothness, above=0)
+    return robust_step(
+        Partial(_shrinkage_length, smoothness),
+        radius=radius,
+        momentum=momentum,
+        nesterov=nesterov,
+        norm=norm,
+        layout=layout,
+        joint=joint,
+    )
+
+
+def scale_by_running_norm(
+    decay: ArrayLike = 0.99,
+    radius: Radius = 0.0,
+    *,
+    max_length: ArrayLike | None = None,
+    momentum: ArrayLike = 0.0,
+    nesterov: bool = False,
+    norm: Norm = Nuclear(),
+    layout: Layout = Layout(),
+    joint: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """The step max(0, s − C)/(running mean of s)·O, which does not depend on the loss's scale.
+
+    Args:
+        decay: Of the debiased running mean, which includes the present s.
+        radius: C, as a number, a schedule or an estimator.
+        max_length: A cap on the length. Without one, a spike can reach 1/(1 − decay).
+
+    >>> tx = scale_by_running_norm(norm=Nuclear(tolerance=0.0))
+    >>> gradient = jnp.diag(jnp.array([300.0, 100.0]))
+    >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
+    [1.0, 1.0]
+    """
+    return robust_step(
+        running_norm_rule(decay, max_length),
+        radius=radius,
+        momentum=momentum,
+        nesterov=nesterov,
+        norm=norm,
+        layout=layout,
+        joint=joint,
+    )
+
+
+def running_norm_rule(decay: ArrayLike, max_length: ArrayLike | None) -> Rule:
+    check_number("decay", decay, at_least=0, below=1)
+    if max_length is not None:
+        check_number("max_length", max_length, above=0)
+    return Partial(_running_norm_length, decay, jnp.inf if max_length is None else max_length)
+
+
+def _like(size: jax.Array, *options: ArrayLike) -> list[jax.Array]:
+    """Injected options arrive as integers or in the parameters' type."""
+    return [jnp.asarray(option, size.dtype) for option in options]
+
+
+def _wasserstein_length(
+    p: ArrayLike, kappa: ArrayLike, size: jax.Array, _: jax.Array, running: jax.Array, __: jax.Array
+) -> Pair:
+    p, kappa = _like(size, p, kappa)
+    return (size / kappa) ** (p - 1), running
+
+
+def _shrinkage_length(
+    smoothness: ArrayLike, size: jax.Array, radius: jax.Array, running: jax.Array, _: jax.Array
+) -> Pair:
+    (smoothness,) = _like(size, smoothness)
+    return jnp.maximum(size - radius, 0) / (2 * smoothness), running
+
+
+def _running_norm_length(
+    decay: ArrayLike,
+    max_length: ArrayLike,
+    size: jax.Array,
+    radius: jax.Array,
+    running: jax.Array,
+    step: jax.Array,
+) -> Pair:
+    running = blend(running, size, newest_weight(decay, step))
+    return jnp.clip((size - radius) / nonzero(running), 0, *_like(size, max_length)), running
