@@ -1,6 +1,14 @@
 """Distributionally robust optimizer steps and losses for JAX and Optax."""
 
 from dro_optax.linalg.polar import Polar, nuclear_norm, polar
+from dro_optax.losses.adversarial import adversarial_risk
+from dro_optax.losses.dual import kl_loss, sinkhorn_loss
+from dro_optax.losses.estimators import ImportanceSampling, MonteCarlo, Multilevel
+from dro_optax.losses.kernels import Clipped, Gaussian, Kernel, Laplace, PowerCost
+from dro_optax.losses.multilevel import nested_expectation
+from dro_optax.losses.risk import sinkhorn_risk
+from dro_optax.losses.wasserstein import wasserstein_risk
+from dro_optax.losses.worst_case import WorstCase, worst_case
 from dro_optax.steps.drosd import drosd
 from dro_optax.steps.layout import Layout
 from dro_optax.steps.noise import GradientNoise, MicrobatchNoise
@@ -11,20 +19,36 @@ from dro_optax.steps.view import MatrixAxes
 
 __all__ = [
     "L1",
+    "Clipped",
     "Frobenius",
+    "Gaussian",
     "GradientNoise",
+    "ImportanceSampling",
+    "Kernel",
+    "Laplace",
     "Layout",
     "MatrixAxes",
     "MicrobatchNoise",
+    "MonteCarlo",
+    "Multilevel",
     "Nuclear",
     "Polar",
+    "PowerCost",
     "Schatten",
     "StepInfo",
+    "WorstCase",
+    "adversarial_risk",
     "drosd",
+    "kl_loss",
+    "nested_expectation",
     "nuclear_norm",
     "polar",
     "scale_by_running_norm",
     "scale_by_shrinkage",
     "scale_by_wasserstein",
+    "sinkhorn_loss",
+    "sinkhorn_risk",
     "step_info",
+    "wasserstein_risk",
+    "worst_case",
 ]

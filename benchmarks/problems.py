@@ -1,0 +1,55 @@
+"""Losses with known Sinkhorn risks, under a Gaussian kernel of deviation 0.5."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import exact
+
+EPSILON = 0.25
+
+
+class Problem(NamedTuple):
+    link: Callable  # the loss is link(z @ theta)
+    x: np.ndarray
+    theta: np.ndarray
+    phi: exact.SoftMean
+    coldest: float = 0.0
+
+    def loss(self, z):
+        return self.link(z @ self.theta)
+
+    def solution(self, budget: float) -> exact.Exact:
+        return exact.minimize_dual(self.phi, budget, self.coldest)
+
+
+def newsvendor_loss(order, demand):
+    return 5 * order - 7 * jnp.minimum(order, demand)
+
+
+def ridge_problems(width: int, rows: int = 16) -> dict[str, Problem]:
+    """Losses of one projection, which has deviation 1 under the kernel."""
+    rng = np.random.default_rng(0)
+    x, theta = rng.normal(size=(rows, width)), rng.normal(size=width)
+    theta *= 2 / np.linalg.norm(theta)
+    centres = x @ theta
+    logistic = exact.ridge(lambda u: np.logaddexp(0, -u - 2), centres, 1)
+    return {
+        "linear": Problem(lambda u: u, x, theta, lambda t: centres.mean() + 1 / (2 * t)),
+        "logistic": Problem(lambda u: jax.nn.softplus(-u - 2), x, theta, logistic),
+        "least squares": Problem(
+            lambda u: (u - 1) ** 2, x, theta, exact.least_squares(centres - 1, 1), 2
+        ),
+        "newsvendor": Problem(
+            lambda u: newsvendor_loss(-1, u), x, theta, exact.newsvendor(-1, centres, 1)
+        ),
+        "least squares, zero gradient": Problem(
+            lambda u: u**2, 0 * x, theta, exact.least_squares(0 * centres, 1), 2
+        ),
+        "newsvendor, zero gradient": Problem(
+            lambda u: newsvendor_loss(-4, u), 0 * x, theta, exact.newsvendor(-4, 0 * centres, 1)
+        ),
+    }

@@ -1,0 +1,1 @@
+"""Robust losses: the entropic dual, its kernels and estimators, and its relatives."""

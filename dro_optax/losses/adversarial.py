@@ -1,0 +1,200 @@
+"""The ∞-Wasserstein ball with entropic regularisation: a soft maximum over each row's ball.
+
+Uniform samples almost never land near the worst point of a wide ball. So they are drawn from two
+laws that lean, as exp(pull·move), along gradients found from opposite sides, and then reweighted.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from dro_optax.losses.batch import (
+    Batch,
+    LossFn,
+    PyTree,
+    as_scalar,
+    length_and_direction,
+    make_batch,
+    take_rows,
+)
+from dro_optax.losses.dual import Atoms, mixture_log_ratio, tilt
+from dro_optax.losses.estimators import MAX_SAMPLES
+from dro_optax.losses.kernels import box, check_inside_box
+from dro_optax.losses.landscape import map_rows, repeat, rows_per_chunk
+from dro_optax.losses.multilevel import check_count
+
+_STRONGEST_PULL = 1e12
+
+
+class _Cube:
+    """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature."""
+
+    extra_noise = 0
+
+    @staticmethod
+    @jax.jit
+    def centre(pull: Array) -> Array:
+        """Roughly the leaning law's mean."""
+        return pull / jnp.sqrt(9 + pull**2)
+
+    @staticmethod
+    @jax.jit
+    def sample(pull: Array, noise: Array) -> Array:
+        rate = jnp.maximum(jnp.abs(pull), 1e-12)
+        uniform = jnp.minimum((1 + jax.lax.erf(noise / 2**0.5)) / 2, 1 - 1e-7)
+        inwards = -jnp.log1p(uniform * jnp.expm1(-2 * rate)) / rate
+        return jnp.where(pull < 0, inwards - 1, 1 - inwards)
+
+    @staticmethod
+    @jax.jit
+    def log_density(pull: Array, moves: Array) -> Array:
+        """Of the leaning law over the uniform one."""
+        rate = jnp.maximum(jnp.abs(pull), 0.1)
+        strong = pull * moves - rate - jnp.log(-jnp.expm1(-2 * rate) / (2 * rate))
+        weak = pull * moves - pull**2 / 6 + jnp.minimum(pull**2, 1) ** 2 / 180
+        return jnp.where(rate > 0.1, strong, weak).sum(-1)
+
+
+class _Ball:
+    """The unit ℓ₂ ball, which is the shadow of the sphere in two more dimensions.
+
+    On that sphere a conformal map squeezes points towards the pull. It has a closed-form density,
+    within a small factor of exp(pull·move).
+    """
+
+    extra_noise = 2
+
+    @staticmethod
+    @jax.jit
+    def _squeeze(pull: Array) -> tuple[Array, Array]:
+        """The map's strength, from 0 to 1, and its pole."""
+        length, pole = length_and_direction(pull)
+        ratio = 2 * length[..., None] / (pull.shape[-1] + 1)
+        root = jnp.sqrt(1 + ratio**2)
+        return jnp.minimum((ratio + ratio**2 / (root + 1)) / (ratio + root), 1 - 1e-6), pole
+
+    @staticmethod
+    @jax.jit
+    def centre(pull: Array) -> Array:
+        strength, pole = _Ball._squeeze(pull)
+        return pole * strength / (2 - strength)
+
+    @staticmethod
+    @jax.jit
+    def sample(pull: Array, noise: Array) -> Array:
+        strength, pole = _Ball._squeeze(pull)
+        points = length_and_direction(noise)[1][..., :-2]
+        cosine = jnp.sum(points * pole, -1, keepdims=True)
+        divisor = 1 - strength * (1 - cosine) / 2
+        height = 1 - (1 - strength) * (1 - cosine) / divisor
+        return height * pole + jnp.sqrt(1 - strength) / divisor * (points - cosine * pole)
+
+    @staticmethod
+    @jax.jit
+    def log_density(pull: Array, moves: Array) -> Array:
+        strength, pole = _Ball._squeeze(pull)
+        nearness = jnp.minimum(1 + jnp.sum(moves * pole, -1, keepdims=True), 2) / 2
+        per_axis = jnp.log1p(-strength) / 2 - jnp.log1p(-strength * nearness)
+        return (pull.shape[-1] + 1) * per_axis[..., 0]
+
+
+@jax.jit
+def _pull(gradient: Array, temperature: Array) -> Array:
+    slope, heading = length_and_direction(gradient)
+    strength = jnp.minimum(slope / stop_gradient(temperature), _STRONGEST_PULL)
+    return jnp.where(slope > 0, strength, 0)[..., None] * heading
+
+
+@jax.jit
+def _opposite_edges(pull: Array, fallback: Array) -> Array:
+    """Pulls that reach the ball's surface, along this one and against it."""
+    heading = length_and_direction(jnp.where((pull != 0).any(-1, keepdims=True), pull, fallback))[1]
+    return _STRONGEST_PULL * jnp.hstack([heading, -heading])
+
+
+def adversarial_risk(
+    loss_fn: LossFn,
+    key: Array,
+    x: PyTree,
+    y: PyTree = None,
+    *,
+    radius: ArrayLike,
+    order: float,
+    temperature: ArrayLike,
+    num_samples: int = 32,
+    search_steps: int = 4,
+    lower: PyTree = None,
+    upper: PyTree = None,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """mean_i τ·log E exp(loss(z, y_i)/τ), with z uniform on a ball around x_i.
+
+    It runs from adversarial training at τ = 0 to training on uniform noise at τ = ∞.
+
+    Args:
+        radius: of the ball.
+        order: its norm, 2 or `math.inf`.
+        temperature: τ, in the units of the loss.
+        num_samples: draws per row, rounded up to a multiple of 4.
+        search_steps: rounds of ascent, from two starts, that place the samples.
+        lower, upper: a box that samples are clipped to, given as for `Gaussian`. The other
+            arguments are those of `sinkhorn_risk`.
+
+    >>> import math, jax, jax.numpy as jnp, dro_optax as dro
+    >>> total, x = lambda x: x.sum(-1), jnp.zeros((4, 100))
+    >>> ball = dict(radius=0.1, order=math.inf, temperature=0.0)
+    >>> risk = jax.jit(lambda key, x: dro.adversarial_risk(total, key, x, **ball))
+    >>> print(f"{risk(jax.random.key(0), x):.2f}")
+    10.00
+    """
+    if isinstance(order, jax.core.Tracer) or order not in (2, math.inf):
+        raise ValueError(f"order must be a static 2 or math.inf, got {order!r}.")
+    check_count("num_samples", num_samples, 1, MAX_SAMPLES)
+    check_count("search_steps", search_steps, 1, 64)
+    shape, pairs = (_Ball if order == 2 else _Cube), -(-num_samples // 4)
+    batch = make_batch(x, y, where, weights)
+    check_inside_box(lower, upper, batch.x)
+    bounds = [bound[None, None] for bound in box(lower, upper, take_rows(batch.x, 0))]
+    size = as_scalar("radius", radius, batch.dtype, at_least=0, below=math.inf)
+    heat = as_scalar("temperature", temperature, batch.dtype, at_least=0)
+
+    def soft_maxima(batch: Batch, key: Array) -> Array:
+        def losses(moves: Array) -> Array:
+            points = jnp.clip(batch.flat()[:, None] + size * moves, *bounds)
+            return batch.losses(loss_fn, batch.unflatten(points))
+
+        def pull_at(moves: Array) -> Array:
+            return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), heat)
+
+        def climb(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            pull = (state[0] + pull_at(shape.centre(state[1]))) / 2
+            return pull, pull
+
+        width = batch.width + shape.extra_noise
+        noise = jax.random.normal(key, (batch.size, 1 + 2 * pairs, width), batch.dtype)
+        random = noise[:, :1, : batch.width]
+        edges = _opposite_edges(pull_at(jnp.zeros_like(random)), random)
+        pull = repeat(climb, search_steps, (jnp.zeros_like(edges), edges))[0] / (
+            1 - 0.5**search_steps
+        )
+
+        noise = noise[:, 1:].reshape(batch.size, 2, pairs, width)
+        moves = shape.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
+        moves = moves.reshape(batch.size, -1, batch.width)
+        log_ratio = mixture_log_ratio(*(shape.log_density(pull[:, k, None], moves) for k in (0, 1)))
+        return tilt(Atoms(losses(moves), log_ratio), heat).value
+
+    most = rows_per_chunk(4 * pairs, batch.width, None)
+    if batch.size <= most:
+        return jnp.sum(batch.weights * soft_maxima(batch, key))
+    values = map_rows(
+        lambda index: soft_maxima(take_rows(batch, index), jax.random.fold_in(key, index[0])),
+        batch.size,
+        most,
+    )
+    return jnp.sum(batch.weights * values)

@@ -1,0 +1,252 @@
+"""The entropic dual T·η + mean T·log mean exp(loss/T), with temperature T and budget η."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from dro_optax.losses.batch import as_floats, as_masses, as_scalar, normalize
+
+_MAX_NEWTON_STEPS = 64
+_LONGEST_LOG_STEP = 4.0
+
+
+class Atoms(NamedTuple):
+    """For each row, a discrete stand-in for its kernel. Fields are [rows, count]."""
+
+    losses: Array
+    log_ratio: Array | None = None  # log of kernel density over proposal density
+    masses: Array | None = None  # each row sums to one; None means equal masses
+
+
+class Tilt(NamedTuple):
+    """Each row's atoms, reweighted by exp(loss/T)."""
+
+    value: Array  # T·log mean exp(loss/T)
+    probabilities: Array
+    divergence: Array  # from the kernel, in nats
+    variance: Array  # of loss/T, which is −d divergence / d log T
+
+
+class Dual(NamedTuple):
+    """The budget η, and the temperature T, which is None where it is to be solved for."""
+
+    budget: Array
+    temperature: Array | None
+
+
+def make_dual(
+    epsilon: ArrayLike, radius: ArrayLike, multiplier: ArrayLike | None, dtype: jnp.dtype
+) -> Dual:
+    epsilon = as_scalar("epsilon", epsilon, dtype, above=0, below=jnp.inf)
+    budget = as_scalar("radius", radius, dtype, at_least=0, below=jnp.inf) / epsilon
+    if multiplier is None:
+        return Dual(budget, None)
+    return Dual(budget, as_scalar("multiplier", multiplier, dtype, at_least=0) * epsilon)
+
+
+def mixture_log_ratio(first: Array, second: Array) -> Array:
+    """`Atoms.log_ratio` for an even mixture, from its parts' log densities over the kernel's."""
+    # Unlike logaddexp − log 2, this is exactly zero where both parts are the kernel.
+    return -jnp.maximum(first, second) - jnp.log1p(jnp.expm1(-jnp.abs(first - second)) / 2)
+
+
+def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
+    """Writes the losses as top + spread·gaps, with gaps in [−1, 0]."""
+    counts = None if atoms.masses is None else atoms.masses != 0
+    fixed = stop_gradient(atoms.losses)
+    top = fixed.max(-1, keepdims=True, where=counts, initial=-jnp.inf)
+    spread = top - fixed.min(-1, keepdims=True, where=counts, initial=jnp.inf)
+    gaps = atoms.losses - top
+    if counts is not None:
+        gaps = jnp.where(counts, gaps, 0)
+    return top, spread, gaps / jnp.where(spread > 0, spread, 1)
+
+
+@jax.jit
+def tilt(atoms: Atoms, temperature: Array) -> Tilt:
+    """Accurate at every temperature from zero (the maximum) to infinity (the mean)."""
+    top, spread, gaps = _gaps(atoms)
+    masses = 1 / gaps.shape[-1] if atoms.masses is None else atoms.masses
+    # A constant row has no scale of its own, but its log_ratio still counts in units of T.
+    unit = jnp.where(spread > 0, spread, 1)
+    extreme = jnp.finfo(gaps.dtype).eps ** 2
+    is_extreme = (temperature < extreme * unit) | (extreme * temperature > unit)
+    clamped = jnp.where(temperature < unit, extreme, 1 / extreme)
+    relative = jnp.where(is_extreme, clamped, temperature / unit)
+
+    scores = gaps / relative
+    logits = scores if atoms.log_ratio is None else scores + atoms.log_ratio
+    peak = 0 if atoms.log_ratio is None else stop_gradient(logits.max(-1, keepdims=True))
+    terms = masses * jnp.exp(logits - peak)
+    total = terms.sum(-1, keepdims=True)
+    # Near a total of one, log(total) would lose the digits that a large T then multiplies.
+    deficit = (masses * jnp.expm1(logits - peak)).sum(-1, keepdims=True)
+    log_mean = peak + jnp.where(total > 0.5, jnp.log1p(jnp.maximum(deficit, -0.75)), jnp.log(total))
+
+    probabilities = terms / total
+    mean_score = (probabilities * scores).sum(-1, keepdims=True)
+    value = jnp.where(top == jnp.inf, top, top + unit * (relative * log_mean))
+    variance = (probabilities * (scores - mean_score) ** 2).sum(-1)
+    return Tilt(value[:, 0], probabilities, (mean_score - log_mean)[:, 0], variance)
+
+
+@jax.jit
+def solve_temperature(
+    parts: Sequence[Atoms],
+    weights: Array,
+    budget: Array,
+    start: Array,
+    bounds: tuple[ArrayLike, ArrayLike] = (0.0, jnp.inf),
+) -> Array:
+    """The T within `bounds` at which the divergences of independent `parts` add up to the budget.
+
+    Newton's method on log divergence against log T, kept inside a shrinking bracket.
+    """
+    parts, weights, budget, start, bounds = stop_gradient((parts, weights, budget, start, bounds))
+    eps = jnp.finfo(weights.dtype).eps
+    spread = sum(jnp.max(_gaps(part)[1][:, 0], where=weights > 0, initial=0) for part in parts)
+    unit = jnp.where(spread > 0, spread, 1)
+    coldest = 2 * jnp.log(eps)
+    low, high = (jnp.clip(jnp.log(bound / unit), coldest, -coldest) for bound in bounds)
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        log_t, low, high, last_step, count = state
+        tilts = [tilt(part, unit * jnp.exp(log_t)) for part in parts]
+        divergence = sum(jnp.sum(weights * each.divergence) for each in tilts)
+        variance = sum(jnp.sum(weights * each.variance) for each in tilts)
+        too_cold = divergence > budget
+        low, high = jnp.where(too_cold, log_t, low), jnp.where(too_cold, high, log_t)
+        miss = jnp.log(divergence / budget)
+        step = miss * divergence / variance
+        step = jnp.where(jnp.isnan(step), -jnp.inf, step)
+        newton = log_t + jnp.clip(step, -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP)
+        is_cycling = (step * last_step < 0) & (jnp.abs(step) > 0.7 * jnp.abs(last_step))
+        is_inside = (low <= newton) & (newton <= high) & ~is_cycling
+        following = jnp.where(is_inside, newton, (low + high) / 2)
+        # Newton's method squares the miss, so there is no need to check a step from this close.
+        is_last = is_inside & (jnp.abs(miss) < 10 * eps**0.5) & (jnp.abs(step) < 10 * eps**0.5)
+        return following, low, high, jnp.where(is_last, 0, following - log_t), count + 1
+
+    def is_moving(state: tuple[Array, ...]) -> Array:
+        return (jnp.abs(state[3]) > 100 * eps) & (state[4] < _MAX_NEWTON_STEPS)
+
+    # Such a small divergence drowns in rounding, but there `start` is already accurate.
+    is_tiny = budget < 100 * eps**1.5
+    log_start = jnp.clip(jnp.log(jnp.where(start > 0, start, unit) / unit), low, high)
+    first_step = jnp.where(is_tiny, 0, jnp.inf).astype(weights.dtype)
+    state: tuple[Array, ...] = log_start, low, high, first_step, jnp.array(0)
+    log_t = jax.lax.while_loop(is_moving, improve, state)[0]
+    temperature = jnp.where(log_t < coldest + 1, 0, unit * jnp.exp(log_t))
+    return jnp.where(budget == 0, jnp.inf, temperature)
+
+
+def gaussian_temperature(deviations: Array, weights: Array, budget: Array) -> Array:
+    """The solution if each row's loss were normal with this standard deviation."""
+    largest = jnp.maximum(deviations.max(), jnp.finfo(deviations.dtype).tiny)
+    typical = largest * jnp.sqrt(jnp.sum(weights * (deviations / largest) ** 2))
+    return jnp.where(budget > 0, typical / jnp.sqrt(2 * budget), jnp.inf)
+
+
+@jax.jit
+def find_temperature(atoms: Atoms, weights: Array, dual: Dual) -> Array:
+    """The dual's temperature if it has one, or else the best one for plain samples."""
+    if dual.temperature is not None:
+        return dual.temperature
+    atoms, weights, budget = stop_gradient((atoms, weights, dual.budget))
+    _, spread, gaps = _gaps(atoms)
+    masses = 1 / gaps.shape[-1] if atoms.masses is None else atoms.masses
+    centred = gaps - (masses * gaps).sum(-1, keepdims=True)
+    deviations = spread[:, 0] * jnp.sqrt((masses * centred**2).sum(-1))
+    start = gaussian_temperature(deviations, weights, budget)
+    return solve_temperature([atoms], weights, budget, start)
+
+
+def budget_price(budget: Array, temperature: Array) -> Array:
+    """T·η, where an infinite T buys an empty budget for nothing."""
+    return jnp.where((budget == 0) & jnp.isinf(temperature), 0, temperature) * budget
+
+
+@jax.jit
+def dual_value(atoms: Atoms, weights: Array, budget: Array, temperature: Array) -> Array:
+    return budget_price(budget, temperature) + jnp.sum(weights * tilt(atoms, temperature).value)
+
+
+@jax.jit
+def _masked_dual(losses: Array, masses: Array, row_masses: Array, dual: Dual) -> Array:
+    is_empty = (masses == 0).all(-1, keepdims=True)
+    losses = jnp.where(masses == 0, 0, losses)
+    masses = normalize(jnp.where(is_empty, 1, masses))
+    atoms = Atoms(losses, masses=masses)
+    weights = normalize(row_masses)
+    value = dual_value(atoms, weights, dual.budget, find_temperature(atoms, weights, dual))
+    # Rounding must not put a worst case below the average case.
+    counted = row_masses[:, None] * masses * losses.shape[1]
+    floor = jnp.sum(counted * losses) / jnp.where(is_empty.all(), 1, counted.sum())
+    return value + stop_gradient(jnp.where(value < floor, floor - value, 0))
+
+
+def _as_losses(losses: ArrayLike, *axes: str) -> Array:
+    array = as_floats(jnp.asarray(losses))
+    if array.ndim != len(axes) or array.size == 0:
+        raise ValueError(
+            f"losses must have non-empty shape [{', '.join(axes)}], got {array.shape}."
+        )
+    return array
+
+
+def sinkhorn_loss(
+    losses: ArrayLike,
+    *,
+    epsilon: ArrayLike,
+    radius: ArrayLike = 0.0,
+    multiplier: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """The Sinkhorn dual λρ̄ + mean_i λε·log mean_j exp(losses_ij / λε), on given samples.
+
+    Args:
+        losses: [n, m], the losses of m draws from the kernel around each of n rows.
+        epsilon: the kernel's ε.
+        radius: ρ̄. The worst case may diverge from the kernel by ρ̄/ε nats on average. From
+            log m nats on, the result is the mean of the row maxima.
+        multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
+        where: [n, m] or [n], False for entries to leave out. They may hold NaN.
+        weights: [n], relative weights of the rows.
+
+    >>> import dro_optax as dro
+    >>> print(f"{dro.sinkhorn_loss([[0.0, 1.0], [2.0, 5.0]], epsilon=0.1, radius=1.0):.2f}")
+    3.00
+    """
+    array = _as_losses(losses, "rows", "samples")
+    masses = as_masses(array.shape, where, weights, array.dtype)
+    dual = make_dual(epsilon, radius, multiplier, array.dtype)
+    return _masked_dual(array, (masses != 0).astype(array.dtype), masses.max(-1), dual)
+
+
+def kl_loss(
+    losses: ArrayLike,
+    *,
+    radius: ArrayLike = 0.0,
+    multiplier: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """The largest mean of `losses` [n] over reweightings within `radius` nats of the data.
+
+    It equals λ·radius + λ·log mean exp(losses/λ) at the best λ. The other arguments are those
+    of `sinkhorn_loss`.
+
+    >>> import dro_optax as dro
+    >>> print(f"{dro.kl_loss([0.0, 1.0], radius=0.1):.4f}")
+    0.7198
+    """
+    array = _as_losses(losses, "rows")
+    masses = as_masses(array.shape, where, weights, array.dtype)[None]
+    dual = make_dual(1.0, radius, multiplier, array.dtype)
+    return _masked_dual(array[None], masses, jnp.sign(stop_gradient(masses.max(-1))), dual)

@@ -1,0 +1,370 @@
+"""Kernels Q_x ∝ exp(−cost(x, z)/ε), each written as a map from standard normal noise.
+
+That form lets one importance sampler, which only knows normal noise, serve every kernel.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.scipy.special import log_ndtr, ndtr, ndtri
+from jax.typing import ArrayLike
+
+from dro_optax._checks import check_number
+from dro_optax.losses.batch import PyTree, as_arrays, as_floats, join_lists
+
+
+class Strategy:
+    """A frozen dataclass that is also a pytree, so that its numbers can be traced."""
+
+    static_fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        def flatten(strategy: Strategy) -> tuple[list[Any], tuple[Any, ...]]:
+            fields = vars(strategy)
+            static = {k: v for k, v in fields.items() if k in cls.static_fields or callable(v)}
+            names = tuple(name for name in fields if name not in static)
+            return [join_lists(fields[name]) for name in names], (names, tuple(static.items()))
+
+        def unflatten(layout: tuple[Any, ...], children: Any) -> Strategy:
+            # JAX unflattens with placeholders, which the checks in __init__ would refuse.
+            strategy = object.__new__(cls)
+            vars(strategy).update(layout[1], **dict(zip(layout[0], children, strict=True)))
+            return strategy
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+
+class Kernel(Strategy, abc.ABC):
+    """Where a row may move. For a kernel of your own, give `epsilon` and define `perturb`.
+
+    >>> import dataclasses, jax.numpy as jnp, dro_optax as dro
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class LogNormal(dro.Kernel):
+    ...     epsilon: float
+    ...     def perturb(self, row, noise):
+    ...         return row * jnp.exp(self.epsilon**0.5 * noise)
+    """
+
+    epsilon: ArrayLike
+
+    def __post_init__(self) -> None:
+        check_number("epsilon", self.epsilon, above=0, below=math.inf)
+        if np.shape(self.epsilon):
+            raise ValueError("epsilon must be one number; give per-feature widths as `scale`.")
+
+    @abc.abstractmethod
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        """Maps standard normal `noise`, shaped like one `row` of x, to a draw around the row."""
+
+    def log_normalizer(self, row: PyTree) -> ArrayLike:
+        """log ∫ exp(−cost(row, z)/ε) dz, which only `effective_radius` needs."""
+        raise NotImplementedError(f"{type(self).__name__} does not define log_normalizer.")
+
+    def check(self, x: PyTree) -> None:
+        """Raises if the kernel cannot be centred on these rows."""
+
+    def effective_radius(self, rho: ArrayLike, x: PyTree) -> Array:
+        """Converts a bound ρ on the Sinkhorn discrepancy from the rows `x` into the `radius` ρ̄."""
+        least = -jnp.mean(jax.vmap(self.log_normalizer)(as_floats(x))) * self.epsilon
+        radius = jnp.asarray(rho) - least
+        if not isinstance(radius, jax.core.Tracer) and not jnp.all(radius >= 0):
+            raise ValueError(
+                f"The ambiguity set is empty at rho={rho}; the least feasible rho is {least:.9g}."
+            )
+        return radius
+
+
+def per_feature(name: str, value: PyTree, row: PyTree) -> Array:
+    """Spreads a number, an array or a pytree of them over the flattened features of a row."""
+
+    def spread(part: Array, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jnp.broadcast_to(part.astype(x.dtype), x.shape), subtree)
+
+    try:
+        return ravel_pytree(jax.tree.map(spread, as_arrays(value), row))[0]
+    except ValueError as error:
+        shapes = jax.tree.map(jnp.shape, row)
+        raise ValueError(f"{name} does not fit a row of x, which has shape {shapes}.") from error
+
+
+def box(lower: PyTree, upper: PyTree, row: PyTree) -> tuple[Array, Array]:
+    """Flat bounds for a row, where None means no bound."""
+    return (
+        per_feature("lower", -jnp.inf if lower is None else lower, row),
+        per_feature("upper", jnp.inf if upper is None else upper, row),
+    )
+
+
+def check_inside_box(lower: PyTree, upper: PyTree, x: PyTree) -> None:
+    def is_outside(row: PyTree) -> Array:
+        low, high = box(lower, upper, row)
+        flat = ravel_pytree(row)[0]
+        return jnp.any((flat < low) | (flat > high))
+
+    if lower is not None or upper is not None:
+        outside = jax.vmap(is_outside)(x)
+        if not isinstance(outside, jax.core.Tracer) and outside.any():
+            raise ValueError(f"Row {outside.argmax()} of x lies outside [lower, upper].")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Separable(Kernel):
+    """Moves each feature independently, by a symmetric law that a box may truncate."""
+
+    epsilon: ArrayLike
+    _: dataclasses.KW_ONLY
+    scale: PyTree = 1.0
+    lower: PyTree = None
+    upper: PyTree = None
+
+    _power: ClassVar[int]  # of the cost; the width grows as ε^(1/power)
+    _unit_normalizer: ClassVar[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for leaf in jax.tree.leaves(self.scale):
+            check_number("scale", leaf, at_least=0, below=math.inf)
+
+    @abc.abstractmethod
+    def _from_normal(self, noise: Array) -> Array:
+        """The unit-width law's quantile at the normal quantile `noise`."""
+
+    @abc.abstractmethod
+    def _tail(self, distance: Array) -> Array:
+        """The unit-width law's mass beyond a non-negative distance."""
+
+    @abc.abstractmethod
+    def _tail_distance(self, mass: Array) -> Array:
+        """The inverse of `_tail`."""
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.lower is not None or self.upper is not None
+
+    def check(self, x: PyTree) -> None:
+        check_inside_box(self.lower, self.upper, x)
+
+    def _widths(self, row: PyTree) -> Array:
+        scale = per_feature("scale", self.scale, row)
+        return scale * jnp.asarray(self.epsilon).astype(scale.dtype) ** (1 / self._power)
+
+    def _masses_outside(self, row: PyTree) -> list[Array]:
+        """The untruncated law's mass below the box, and above it."""
+        flat, widths = ravel_pytree(row)[0], self._widths(row)
+        lower, upper = box(self.lower, self.upper, row)
+        masses = []
+        for room in (flat - lower, upper - flat):
+            is_open = jnp.isinf(room) | (widths == 0)
+            distance = jnp.where(is_open | (room < 0), 0, room) / jnp.where(is_open, 1, widths)
+            masses.append(jnp.where(is_open, 0, self._tail(distance)))
+        return masses
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        (flat, unflatten), normal = ravel_pytree(row), ravel_pytree(noise)[0]
+        move = self._from_normal(normal)
+        if not self.is_truncated:
+            return unflatten(flat + self._widths(row) * move)
+        below, above = self._masses_outside(row)
+        inside = 1 - below - above
+        # Inverting the smaller tail keeps both ends accurate. Past underflow the box is far away.
+        left, right = below + inside * ndtr(normal), above + inside * ndtr(-normal)
+        tail = jnp.where(left < right, left, right)
+        distance = self._tail_distance(jnp.maximum(tail, 1e-30))
+        move = jnp.where(tail > 1e-30, jnp.where(left < right, -distance, distance), move)
+        moved = flat + self._widths(row) * move
+        return unflatten(jnp.clip(moved, *box(self.lower, self.upper, row)))
+
+    def log_normalizer(self, row: PyTree) -> Array:
+        widths = self._widths(row)
+        volumes = widths * self._unit_normalizer * (1 - sum(self._masses_outside(row)))
+        return jnp.log(jnp.where(widths > 0, volumes, 1)).sum()
+
+
+def _square_root(covariance: Any) -> Any:
+    """F with FFᵀ = covariance, whose leading columns are zero if the rank is not full."""
+    is_concrete = not isinstance(covariance, jax.core.Tracer)
+    xp: Any = np if is_concrete else jnp
+    matrix = xp.asarray(covariance).astype(float)
+    if matrix.ndim != 2 or matrix.shape != matrix.T.shape:
+        raise ValueError(f"covariance must be a square matrix, got shape {matrix.shape}.")
+    # Factoring the correlations keeps features of very different units apart from rounding.
+    deviations = xp.sqrt(xp.abs(xp.diag(matrix)))
+    divisors = xp.where(deviations > 0, deviations, 1)
+    correlations = matrix / xp.outer(divisors, divisors)
+    values, vectors = xp.linalg.eigh(correlations)
+    if is_concrete and max(-values[0], np.abs(correlations - correlations.T).max()) > 1e-4:
+        raise ValueError("covariance must be symmetric and positive semi-definite.")
+    rounding = 8 * jnp.finfo(jnp.promote_types(covariance.dtype, "float32")).eps * values[-1]
+    return vectors * xp.outer(deviations, xp.sqrt(xp.where(values > rounding, values, 0)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussian(_Separable):
+    """N(x, εI), the kernel of the cost ½‖z − x‖².
+
+    Args:
+        epsilon: ε, the variance.
+        scale: multiplies each feature's standard deviation. A number, an array that broadcasts
+            against a row, or a pytree of them. A feature with scale 0 stays fixed.
+        lower, upper: a box, given like `scale`, to which the kernel is truncated.
+        covariance: a positive semi-definite [d, d] matrix C over a row's flattened features. The
+            kernel becomes N(x, εC) and the cost ½·uᵀC⁻¹u. Rows move only within the range of C.
+    """
+
+    covariance: ArrayLike | None = dataclasses.field(default=None, kw_only=True)
+
+    _power = 2
+    _unit_normalizer = math.sqrt(2 * math.pi)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.covariance is None:
+            return
+        if self.is_truncated:
+            raise ValueError("A correlated kernel cannot be truncated; wrap it in dro.Clipped.")
+        object.__setattr__(self, "_root", _square_root(join_lists(self.covariance)))
+
+    def _from_normal(self, noise: Array) -> Array:
+        return noise
+
+    def _tail(self, distance: Array) -> Array:
+        return ndtr(-distance)
+
+    def _tail_distance(self, mass: Array) -> Array:
+        return -ndtri(mass)
+
+    def _factor(self, row: PyTree) -> Array:
+        flat, root = ravel_pytree(row)[0], jnp.asarray(vars(self)["_root"])
+        if len(root) != flat.size:
+            raise ValueError(
+                f"covariance has shape {root.shape}, but rows have {flat.size} features."
+            )
+        return root.astype(flat.dtype)
+
+    def displacement(self, row: PyTree, noise: Array) -> Array:
+        """The move for flat `noise` [..., d]. Without a box it is the same for every row."""
+        if self.covariance is not None:
+            noise = jnp.matmul(noise, self._factor(row).T, precision="highest")
+        return noise * jnp.broadcast_to(self._widths(row), noise.shape)
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        if self.covariance is None:
+            return super().perturb(row, noise)
+        flat, unflatten = ravel_pytree(row)
+        return unflatten(flat + self.displacement(row, ravel_pytree(noise)[0]))
+
+    def log_normalizer(self, row: PyTree) -> Array:
+        if self.covariance is None:
+            return super().log_normalizer(row)
+        factor = self._factor(row)
+        axes = jnp.linalg.svdvals(self._widths(row)[:, None] * factor)
+        is_axis = (factor != 0).any(0)[::-1] & (axes > 0)
+        return jnp.log(jnp.where(is_axis, axes * self._unit_normalizer, 1)).sum()
+
+
+@dataclasses.dataclass(frozen=True)
+class Laplace(_Separable):
+    """Independent Laplace noise of scale ε, the kernel of the cost ‖z − x‖₁.
+
+    `scale`, `lower` and `upper` are as for `Gaussian`. The risk is finite only for losses that
+    grow at most linearly, unless a box bounds the rows.
+    """
+
+    _power = 1
+    _unit_normalizer = 2.0
+
+    def _from_normal(self, noise: Array) -> Array:
+        return -jnp.sign(noise) * (log_ndtr(-jnp.abs(noise)) + math.log(2))
+
+    def _tail(self, distance: Array) -> Array:
+        return jnp.exp(-distance) / 2
+
+    def _tail_distance(self, mass: Array) -> Array:
+        return -jnp.log(2 * mass)
+
+
+@functools.cache
+def _radial_table(width: int, p: float) -> tuple[np.ndarray, np.ndarray]:
+    """log ‖noise‖, and the log length at the same quantile of the density exp(−‖u‖^p)."""
+    scores = np.sinh(np.linspace(-1, 1, 2**13 + 1) * np.arcsinh(35))
+    scores = scores[scores > -7]
+    tails = scipy.special.ndtr(-np.abs(scores))
+
+    def log_gamma_quantiles(shape: float) -> np.ndarray:
+        lower, upper = scipy.special.gammaincinv, scipy.special.gammainccinv
+        quantiles = np.where(scores < 0, lower(shape, tails), upper(shape, tails))
+        leading_term = (np.log(tails) + math.lgamma(shape + 1)) / shape  # where they underflow
+        return np.log(quantiles, where=quantiles > 1e-290, out=leading_term)
+
+    log_norms = (math.log(2) + log_gamma_quantiles(width / 2)) / 2
+    log_lengths = log_gamma_quantiles(width / p) / p
+    # Beyond the last quantile, length^p and ‖noise‖²/2 grow alike.
+    far = log_norms[-1] + np.linspace(0, 5, 513)[1:] ** 2
+    growth = (np.exp(2 * far) - np.exp(2 * log_norms[-1])) / 2
+    far_lengths = np.log(np.exp(p * log_lengths[-1]) + growth) / p
+    return np.append(log_norms, far), np.append(log_lengths, far_lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class PowerCost(Kernel):
+    """The kernel of the cost ‖z − x‖₂^p, for a fixed p ≥ 1. At p = 2 it is N(x, (ε/2)I)."""
+
+    epsilon: ArrayLike
+    p: float
+
+    static_fields = ("p",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.p, jax.core.Tracer):
+            raise TypeError("p cannot be traced; pass it as a static argument.")
+        check_number("p", self.p, at_least=1, below=math.inf)
+        object.__setattr__(self, "p", float(self.p))
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        (flat, unflatten), normal = ravel_pytree(row), ravel_pytree(noise)[0]
+        table = (jnp.asarray(column, flat.dtype) for column in _radial_table(flat.size, self.p))
+        log_norm = jnp.log(jnp.maximum(jnp.sum(normal**2), 1e-30)) / 2
+        stretch = jnp.exp(jnp.interp(log_norm, *table) - log_norm)
+        width = jnp.asarray(self.epsilon).astype(flat.dtype) ** (1 / self.p)
+        return unflatten(flat + width * stretch * normal)
+
+    def log_normalizer(self, row: PyTree) -> Array:
+        d = ravel_pytree(row)[0].size
+        log_ball = d / 2 * math.log(math.pi) - math.lgamma(1 + d / 2)
+        return log_ball + math.lgamma(1 + d / self.p) + d / self.p * jnp.log(self.epsilon)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clipped(Kernel):
+    """Any kernel, with its draws moved to the nearest point of a box.
+
+    Unlike truncation, this leaves mass on the faces of the box. It costs next to nothing.
+    """
+
+    kernel: Kernel
+    lower: PyTree = None
+    upper: PyTree = None
+
+    @property
+    def epsilon(self) -> ArrayLike:  # type: ignore[override]
+        return self.kernel.epsilon
+
+    def check(self, x: PyTree) -> None:
+        check_inside_box(self.lower, self.upper, x)
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        flat, unflatten = ravel_pytree(self.kernel.perturb(row, noise))
+        return unflatten(jnp.clip(flat, *box(self.lower, self.upper, row)))
+
+    def log_normalizer(self, row: PyTree) -> ArrayLike:
+        return self.kernel.log_normalizer(row)
