@@ -9,8 +9,10 @@ from dro_optax.losses.multilevel import nested_expectation
 from dro_optax.losses.risk import sinkhorn_risk
 from dro_optax.losses.wasserstein import wasserstein_risk
 from dro_optax.losses.worst_case import WorstCase, worst_case
+from dro_optax.steps.certified import certified_descent
 from dro_optax.steps.drosd import drosd
 from dro_optax.steps.layout import Layout
+from dro_optax.steps.moment_set import moment_set_value, scale_by_moment_set
 from dro_optax.steps.noise import GradientNoise, MicrobatchNoise
 from dro_optax.steps.norms import L1, Frobenius, Nuclear, Schatten
 from dro_optax.steps.rules import scale_by_running_norm, scale_by_shrinkage, scale_by_wasserstein
@@ -38,11 +40,14 @@ __all__ = [
     "StepInfo",
     "WorstCase",
     "adversarial_risk",
+    "certified_descent",
     "drosd",
     "kl_loss",
+    "moment_set_value",
     "nested_expectation",
     "nuclear_norm",
     "polar",
+    "scale_by_moment_set",
     "scale_by_running_norm",
     "scale_by_shrinkage",
     "scale_by_wasserstein",

@@ -24,6 +24,11 @@ def real_dtype(dtype: DTypeLike) -> jnp.dtype:
     return jnp.finfo(working_dtype(dtype)).dtype
 
 
+def widen(x: ArrayLike) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(working_dtype(x.dtype))
+
+
 def adjoint(x: jax.Array) -> jax.Array:
     return x.mT.conj()
 

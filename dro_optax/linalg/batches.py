@@ -1,6 +1,7 @@
 """Runs a function over many matrices with one compiled body and a bounded workspace."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ def batch_limit(entries: int) -> int:
 
 def map_stack(function: Callable[[Item, Any], Item], item: Item, fixed: Any, limit: int) -> Item:
     """`function(item, fixed)`, run in place on at most `limit` entries at a time."""
-    length = _length(item)
+    length = len(jax.tree.leaves(item)[0])
     if length <= limit:
         return function(item, fixed)
     batches, size = _even_batches(length, limit)
@@ -44,50 +45,47 @@ def map_stack(function: Callable[[Item, Any], Item], item: Item, fixed: Any, lim
     return lax.fori_loop(0, batches, run_batch, item)
 
 
-def map_stacks(
+def map_list(
     function: Callable[[Item, Any], Item], items: list[Item], fixed: list[Any], limit: int
 ) -> list[Item]:
-    """`map_stack` on each of many items of one shape.
+    """`function` on stacks of at most `limit` of these items, which all have the same shapes.
 
-    Unrolling them would compile `function` once each, and joining them would copy them all.
-    Instead a loop picks out one batch of items at a time, and puts the results back.
+    Unrolling would compile `function` for each stack, and stacking them all would copy them all.
+    Instead a loop picks out a few items at a time, and puts the results back in their place.
     """
-    batches, size = _even_batches(len(items), max(1, limit // max(1, _length(items[0]))))
+    batches, size = _even_batches(len(items), limit)
     starts = range(0, len(items), size)
 
-    def pick(start: int, items: list[Item]) -> tuple[Item, Any]:
-        pairs = list(zip(items[start : start + size], fixed[start : start + size], strict=True))
-        pairs += pairs[-1:] * (size - len(pairs))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *pairs)
+    def pick(start: int, items: list[Item]) -> list[tuple[Item, Any]]:
+        indices = (min(start + offset, len(items) - 1) for offset in range(size))
+        return [(items[index], fixed[index]) for index in indices]
 
-    def split(batch: Item) -> list[Item]:
-        arrays, structure = jax.tree.flatten(batch)
-        parts = zip(*(jnp.split(array, size) for array in arrays), strict=True)
-        return [structure.unflatten(part) for part in parts]
+    def run(picked: list[tuple[Item, Any]]) -> list[Item]:
+        result = function(*jax.tree.map(lambda *parts: jnp.stack(parts), *picked))
+        return [jax.tree.map(operator.itemgetter(index), result) for index in range(size)]
 
     if batches == 1:
-        return split(map_stack(function, *pick(0, items), limit))
-
-    def put(old: list[Item], new: Item) -> list[Item]:
-        return split(new)[: len(old)]
-
-    def keep(old: list[Item], new: Item) -> list[Item]:
-        return old
+        return run(pick(0, items))
 
     def run_batch(batch: jax.Array, items: list[Item]) -> list[Item]:
-        picked = lax.switch(batch, [functools.partial(pick, start, items) for start in starts])
-        result = map_stack(function, *picked, limit)
+        results = run(
+            lax.switch(batch, [functools.partial(pick, start, items) for start in starts])
+        )
         return [
             item
             for index, start in enumerate(starts)
-            for item in lax.cond(batch == index, put, keep, items[start : start + size], result)
+            for item in lax.cond(batch == index, _put, _keep, items[start : start + size], results)
         ]
 
     return lax.fori_loop(0, batches, run_batch, items)
 
 
-def _length(item: Any) -> int:
-    return len(jax.tree.leaves(item)[0])
+def _keep(old: list[Item], new: list[Item]) -> list[Item]:
+    return old
+
+
+def _put(old: list[Item], new: list[Item]) -> list[Item]:
+    return new[: len(old)]
 
 
 def _even_batches(length: int, limit: int) -> tuple[int, int]:

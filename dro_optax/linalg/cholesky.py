@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from dro_optax.linalg.arrays import adjoint, identity_like, matmul
-from dro_optax.linalg.blocks import Triangle, spans, triangle
+from dro_optax.linalg.blocks import Triangle
 
-# Blocks up to this size are eliminated row by row. XLA leaves narrower loops unvectorised.
-SMALLEST_BLOCK = 32
+# This many rows are eliminated one by one. XLA leaves narrower loops unvectorised.
+PANEL = 32
 
 
 def inverse_cholesky(blocks: Triangle) -> Triangle:
@@ -33,25 +33,36 @@ def inverse_cholesky(blocks: Triangle) -> Triangle:
 
 @jax.jit  # Each block size is traced once.
 def _invert_block(a: jax.Array) -> jax.Array:
-    if a.shape[-1] <= SMALLEST_BLOCK:
+    """Grows P by a panel of rows at a time, in a loop whose code is the same at every size."""
+    size = a.shape[-1]
+    if size <= PANEL:
         return _eliminate(a)
-    cuts = spans(a.shape[-1], 2, SMALLEST_BLOCK)
-    (top,), bottom = inverse_cholesky(triangle(2, lambda i, j: a[..., cuts[i], cuts[j]]))
-    return jnp.block([[top, jnp.zeros_like(bottom[0].mT)], bottom])
+    if padding := -size % PANEL:
+        padded = jnp.pad(a, [(0, 0), (0, padding), (0, padding)])
+        corner = jnp.diag(jnp.arange(size + padding) >= size).astype(a.dtype)
+        return _invert_block(padded + corner[None])[:, :size, :size]
+
+    def add_panel(panel: jax.Array, inverse: jax.Array) -> jax.Array:
+        start = panel * PANEL
+        rows = _slice(a, start, PANEL, 1)
+        lower = matmul(rows, adjoint(inverse))  # Zero from `start` on, as those rows still are.
+        pivot = _eliminate(_slice(rows, start, PANEL, 2) - matmul(lower, adjoint(lower)))
+        unit = _slice(identity_like(a), start, PANEL, 1)
+        new_rows = matmul(pivot, unit - matmul(lower, inverse))
+        return lax.dynamic_update_slice_in_dim(inverse, new_rows, start, 1)
+
+    return lax.fori_loop(0, size // PANEL, add_panel, jnp.zeros_like(a))
 
 
 def _eliminate(a: jax.Array) -> jax.Array:
     """Gaussian elimination turns [A, I] into [D·Lᴴ, L⁻¹], where A = L·D·Lᴴ."""
     size = a.shape[-1]
 
-    def entries(x: jax.Array, j: jax.Array, axis: int) -> jax.Array:
-        return lax.dynamic_slice_in_dim(x, j, 1, axis, allow_negative_indices=False)
-
     # The next row and its multipliers are carried, so that the update can run in place.
     def with_pivot(table: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
-        row = entries(table, j, -2)
-        multipliers = adjoint(row[..., :size] / entries(row, j, -1))
-        below = lax.broadcasted_iota(j.dtype, multipliers.shape, a.ndim - 2) > j
+        row = _slice(table, j, 1, 1)
+        multipliers = adjoint(row[..., :size] / _slice(row, j, 1, 2))
+        below = lax.broadcasted_iota(j.dtype, multipliers.shape, 1) > j
         return table, row, jnp.where(below, multipliers, 0)
 
     def clear_column(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -60,5 +71,9 @@ def _eliminate(a: jax.Array) -> jax.Array:
 
     start = with_pivot(jnp.concatenate([a, identity_like(a)], -1), jnp.int32(0))
     table = lax.fori_loop(0, size - 1, clear_column, start)[0]
-    pivots = jnp.diagonal(table, axis1=-2, axis2=-1).real
+    pivots = jnp.sum(table[..., :size] * identity_like(a), -1).real
     return table[..., size:] * lax.rsqrt(pivots).astype(a.dtype)[..., None]
+
+
+def _slice(x: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)

@@ -16,7 +16,7 @@ from dro_optax.linalg.arrays import (
     normalize,
     real_dtype,
     split_scale,
-    working_dtype,
+    widen,
 )
 from dro_optax.linalg.batches import batch_limit, map_stack
 from dro_optax.linalg.newton_schulz import BFLOAT16, FLOAT16, newton_schulz
@@ -83,7 +83,7 @@ def check_method(tolerance: float, method: Method | None) -> None:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _polar(x: jax.Array, tolerance: float, method: Method | None) -> Polar:
     def decompose(batch: Polar, _: None) -> Polar:
-        scale, matrices = split_scale(batch.factor.astype(working_dtype(x.dtype)))
+        scale, matrices = split_scale(widen(batch.factor))
         factor = _factor(matrices, tolerance, method)
         return Polar(factor.astype(x.dtype), scale * _norm(matrices, factor))
 

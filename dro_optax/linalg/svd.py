@@ -13,7 +13,6 @@ def compact_svd(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     A matrix that is not finite gives NaN throughout.
     """
     finite = jnp.all(jnp.isfinite(x), MATRIX_AXES, keepdims=True)
-    # One at a time: batched LAPACK calls can deadlock XLA's thread pool.
     u, values, vh = lax.map(_svd, jnp.where(finite, x, 0))
     # The usual cutoff grows with the size, and on large matrices would drop real directions.
     resolution = min(max(x.shape[-2:]), 1024) * float(jnp.finfo(x.dtype).eps)
@@ -23,7 +22,9 @@ def compact_svd(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return u * mask[:, None, :], values * kept, vh * mask[:, :, None]
 
 
-def _svd(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+# One matrix at a time, also under `vmap`: batched LAPACK calls can deadlock XLA's thread pool.
+@jax.custom_batching.sequential_vmap
+def _svd(x: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(jnp.linalg.svd(x, full_matrices=False))
 
 
@@ -34,7 +35,9 @@ def exact_polar(x: jax.Array) -> jax.Array:
 
 
 @exact_polar.defjvp
-def _exact_polar_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _exact_polar_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """The SVD's own derivative divides by σᵢ − σⱼ; the polar factor's needs only σᵢ + σⱼ."""
     (x,), (dx,) = primals, tangents
     u, values, vh = compact_svd(x)

@@ -6,7 +6,7 @@ from jax import lax
 
 from dro_optax.linalg.arrays import adjoint, identity_like, inner, matmul, nonzero, times
 from dro_optax.linalg.blocks import Triangle, hermitian_product, join_hermitian, spans, triangle
-from dro_optax.linalg.cholesky import SMALLEST_BLOCK, inverse_cholesky
+from dro_optax.linalg.cholesky import PANEL, inverse_cholesky
 from dro_optax.linalg.coefficients import Rational, zolotarev_rational
 from dro_optax.linalg.newton_schulz import polish
 
@@ -27,7 +27,7 @@ def zolotarev(x: jax.Array, tolerance: float) -> jax.Array:
 
 
 def _rational_step(x: jax.Array, rational: Rational) -> jax.Array:
-    cuts = spans(x.shape[-2], _BLOCKS_A_SIDE, SMALLEST_BLOCK)
+    cuts = spans(x.shape[-2], _BLOCKS_A_SIDE, PANEL)
     gram = hermitian_product(x, x, cuts, matmul)
     squares = sum(
         (1 if i == j else 2) * inner(block, block)

@@ -23,7 +23,7 @@ _QUERY_KEY_VALUE = ("query", "key", "value")
 
 
 def read_axes(path: str, shapes: Mapping[str, Shape], convention: str, layer: Any) -> Readings:
-    """`shapes` holds every leaf by path; `layer` is the Equinox layer that owns this one, if any."""
+    """`shapes` holds every leaf by path; `layer` is the Equinox layer that owns it, if any."""
     *_, module, name = map(_snake_case, f"/{path}".split("/"))
     rank = len(shapes[path])
     if (

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,18 @@ import optax
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import as_inexact, real_dtype, times, working_dtype
-from dro_optax.linalg.batches import batch_limit, map_stacks
+from dro_optax.linalg.arrays import as_inexact, real_dtype, times, widen, working_dtype
+from dro_optax.linalg.batches import batch_limit, map_list, map_stack
 from dro_optax.steps.averages import average_variance, blend, newest_weight
 from dro_optax.steps.layout import Layout
-from dro_optax.steps.noise import (
-    Estimator,
-    GradientNoise,
-    MicrobatchNoise,
-    Observation,
-    matching_samples,
-)
+from dro_optax.steps.noise import Estimator, GradientNoise, MicrobatchNoise, Observation
 from dro_optax.steps.norms import Norm
 from dro_optax.steps.paths import flatten_by_path
+from dro_optax.steps.samples import matching_samples, rescaled_like
 from dro_optax.steps.state import RobustState, Statistics
 from dro_optax.steps.view import View
 
-Radius = optax.ScalarOrSchedule | Estimator
+Radius: TypeAlias = optax.ScalarOrSchedule | Estimator
 
 Rule = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 """(norm, radius, running norm, step) -> (length, running norm), as a `jax.tree_util.Partial`."""
@@ -52,12 +47,16 @@ def robust_step(
     Scaling it here, not in a later transformation, lets XLA build each update where it ends up.
     """
     check_number("momentum", momentum, at_least=0, below=1)
-    if not (isinstance(radius, Estimator) or callable(radius)):
+    if isinstance(radius, type) or not (isinstance(radius, Estimator) or callable(radius)):
         check_number("radius", radius, at_least=0)
     if isinstance(norm, type) or not isinstance(norm, Norm):
         raise TypeError(f"norm must be a norm such as Nuclear() or Frobenius(), got {norm!r}.")
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, got {layout!r}.")
+    if not (momentum_dtype is None or _names_a_float(momentum_dtype)):
+        raise TypeError(
+            f"momentum_dtype must be a name such as 'bfloat16', got {momentum_dtype!r}."
+        )
     has_average = isinstance(radius, GradientNoise) or not is_zero(momentum)
 
     def init(params: Any) -> RobustState:
@@ -109,10 +108,13 @@ def is_zero(option: Any) -> bool:
     return isinstance(option, int | float) and option == 0
 
 
-def _fresh_statistics(leaf: ArrayLike, view: View) -> Statistics:
-    dtype = real_dtype(jnp.result_type(leaf))
-    zeros = (jnp.zeros(view.stack, dtype) for _ in Statistics._fields)
-    return Statistics(*zeros)._replace(norm_ratio=jnp.ones(view.stack, dtype))
+def _names_a_float(dtype: Any) -> bool:
+    # `inject_hyperparams` takes `jnp.bfloat16` for a schedule, and passes on an array.
+    return not isinstance(dtype, jax.Array) and jnp.issubdtype(dtype, jnp.floating)
+
+
+def _fresh_statistics(leaf: ArrayLike, view: View) -> jax.Array:
+    return jnp.zeros((*view.stack, len(Statistics._fields)), real_dtype(jnp.result_type(leaf)))
 
 
 class _Matrices(NamedTuple):
@@ -120,7 +122,11 @@ class _Matrices(NamedTuple):
 
     values: jax.Array
     average: Any
-    statistics: Statistics
+    statistics: jax.Array
+
+    def reshaped(self, reshape: Callable[[jax.Array], jax.Array]) -> "_Matrices":
+        values, average = jax.tree.map(reshape, (self.values, self.average))
+        return _Matrices(values, average, self.statistics)
 
 
 @jax.tree_util.register_dataclass
@@ -140,10 +146,11 @@ class _Step:
 
     def measure(self, matrices: _Matrices, samples: Any) -> _Matrices:
         """Advances the momentum, and finds its direction, norm and radius."""
-        values, average, statistics = matrices
-        gradient = values.astype(working_dtype(values.dtype))
+        values, average, packed = matrices
+        statistics = Statistics.unpack(packed)
+        gradient = widen(values)
         old = gradient if average is None else average.astype(gradient.dtype)
-        dtype = statistics.last_norm.dtype
+        dtype = packed.dtype
         share = weight = newest_weight(self.momentum, self.number).astype(dtype)
         if self.nesterov:  # The average as it would be if this gradient came once more.
             share += (1 - weight) * newest_weight(self.momentum, self.number + 1).astype(dtype)
@@ -163,21 +170,22 @@ class _Step:
             radius = jnp.full_like(size, self.radius)
         if average is not None:
             average = blend(old, gradient, weight).astype(average.dtype)
-        statistics = statistics._replace(last_norm=size, last_radius=radius)
-        return _Matrices(direction, average, statistics)
+        statistics = statistics._replace(norm=size, radius=radius)
+        return _Matrices(direction, average, statistics.pack())
 
     def stretch(self, matrices: _Matrices, factor: float, totals: Any = None) -> _Matrices:
         """Gives the directions their length, from their own norm and radius or from `totals`."""
-        direction, average, statistics = matrices
-        size, radius = totals or (statistics.last_norm, statistics.last_radius)
+        direction, average, packed = matrices
+        statistics = Statistics.unpack(packed)
+        size, radius = totals or (statistics.norm, statistics.radius)
         length, running = (
-            jnp.broadcast_to(x, statistics.last_norm.shape).astype(statistics.last_norm.dtype)
+            jnp.broadcast_to(x, statistics.norm.shape).astype(packed.dtype)
             for x in self.rule(size, radius, statistics.running_norm, self.number)
         )
         gain = factor * jnp.asarray(self.gain, length.dtype)
-        values = times(gain * length, direction.astype(working_dtype(direction.dtype)))
-        statistics = statistics._replace(last_length=length, running_norm=running)
-        return _Matrices(values, average, statistics)
+        values = times(gain * length, widen(direction))
+        statistics = statistics._replace(length=length, running_norm=running)
+        return _Matrices(values, average, statistics.pack())
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -191,12 +199,15 @@ def _update(
     leaves = zip(
         map(as_inexact, jax.tree.leaves(updates)),
         jax.tree.leaves(state.gradient_average) or nothing,
-        structure.flatten_up_to(state.statistics),
+        jax.tree.leaves(state.statistics),
         strict=True,
     )
-    stacks = [_fold(view, _Matrices(*leaf)) for view, leaf in zip(views, leaves, strict=True)]
+    stacks = [
+        _Matrices(*leaf).reshaped(view.fold) for view, leaf in zip(views, leaves, strict=True)
+    ]
     if samples is not None:
-        samples = [jax.vmap(v.fold, out_axes=1)(x) for v, x in zip(views, samples, strict=True)]
+        samples = rescaled_like(updates, samples)
+        samples = [jax.vmap(v.fold, out_axes=-3)(x) for v, x in zip(views, samples, strict=True)]
     factors = [
         math.sqrt(max(1, view.fan_out / max(1, view.fan_in))) if step.shape_factor else 1.0
         for view in views
@@ -206,12 +217,12 @@ def _update(
         return step.stretch(step.measure(matrices, samples), factor)
 
     if step.joint:
-        stacks = _map_alike(lambda *x, factor: step.measure(*x), stacks, samples or nothing, factors)
-        size = _total([stack.statistics.last_norm for stack in stacks])
-        radius = step.radius
-        if isinstance(radius, Estimator):
-            radius = _total([stack.statistics.last_radius for stack in stacks])
-        totals = size, jnp.asarray(radius, size.dtype)
+        stacks = _map_alike(
+            lambda *x, factor: step.measure(*x), stacks, samples or nothing, factors
+        )
+        sums = Statistics.total([stack.statistics for stack in stacks])
+        radius = sums.radius if isinstance(step.radius, Estimator) else step.radius
+        totals = sums.norm, jnp.asarray(radius, sums.norm.dtype)
         stacks = _map_alike(
             lambda matrices, _, factor: step.stretch(matrices, factor, totals),
             stacks,
@@ -221,27 +232,15 @@ def _update(
     else:
         stacks = _map_alike(whole_step, stacks, samples or nothing, factors)
 
-    values, averages, statistics = zip(*map(_unfold, views, stacks), strict=True)
-    return jax.tree.structure(updates).unflatten(values), RobustState(
+    values, averages, statistics = zip(
+        *(stack.reshaped(view.unfold) for view, stack in zip(views, stacks, strict=True)),
+        strict=True,
+    )
+    return jax.tree.unflatten(jax.tree.structure(updates), values), RobustState(
         step.number,
-        jax.tree.structure(state.gradient_average).unflatten(jax.tree.leaves(averages)),
+        jax.tree.unflatten(jax.tree.structure(state.gradient_average), jax.tree.leaves(averages)),
         structure.unflatten(statistics),
     )
-
-
-def _total(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.sum(jnp.concatenate(arrays))
-
-
-def _fold(view: View, leaf: _Matrices) -> _Matrices:
-    values, average = jax.tree.map(view.fold, (leaf.values, leaf.average))
-    return _Matrices(values, average, jax.tree.map(jnp.ravel, leaf.statistics))
-
-
-def _unfold(view: View, stack: _Matrices) -> _Matrices:
-    values, average = jax.tree.map(view.unfold, (stack.values, stack.average))
-    statistics = jax.tree.map(lambda x: x.reshape(view.stack), stack.statistics)
-    return _Matrices(values, average, statistics)
 
 
 def _map_alike(
@@ -256,17 +255,26 @@ def _map_alike(
         types = tuple((x.shape, x.dtype) for x in jax.tree.leaves((stack, samples[index])))
         kinds[types, factor].append(index)
 
-    def in_own_type(factor: float, stack: _Matrices, samples: Any) -> _Matrices:
-        result = function(stack, samples, factor=factor)
-        return result._replace(values=result.values.astype(stack.values.dtype))
+    def in_own_type(factor: float, batch: _Matrices, samples: Any) -> _Matrices:
+        result = function(batch, samples, factor=factor)
+        return result._replace(values=result.values.astype(batch.values.dtype))
+
+    def run(factor: float, stack: _Matrices, samples: Any) -> _Matrices:
+        *leading, rows, columns = stack.values.shape
+        flat, given = jax.tree.map(
+            lambda x: x.reshape(math.prod(leading), *x.shape[len(leading) :]), (stack, samples)
+        )
+        limit = batch_limit(rows * columns)
+        result = map_stack(functools.partial(in_own_type, factor), flat, given, limit)
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), result, stack)
 
     results: dict[int, _Matrices] = {}
     for (_, factor), indices in kinds.items():
-        alike = map_stacks(
-            functools.partial(in_own_type, factor),
+        alike = map_list(
+            functools.partial(run, factor),
             [stacks[index] for index in indices],
             [samples[index] for index in indices],
-            batch_limit(math.prod(stacks[indices[0]].values.shape[1:])),
+            batch_limit(stacks[indices[0]].values.size),
         )
         results.update(zip(indices, alike, strict=True))
     return [results[index] for index in range(len(stacks))]

@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import as_inexact, working_dtype
+from dro_optax.linalg.arrays import as_inexact, widen
 from dro_optax.steps.core import Radius, is_zero, robust_step, value_at
 from dro_optax.steps.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
@@ -19,9 +20,10 @@ def drosd(
     learning_rate: optax.ScalarOrSchedule,
     *,
     radius: Radius = 0.0,
-    momentum: ArrayLike = 0.95,
+    momentum: ArrayLike = 0.9,
     nesterov: bool = True,
     decay: ArrayLike = 0.99,
+    p: ArrayLike = 2.0,
     max_length: ArrayLike | None = 2.0,
     joint: bool = False,
     weight_decay: ArrayLike = 0.0,
@@ -44,6 +46,7 @@ def drosd(
         momentum: The decay of the gradients' average, which Muon calls `beta`.
         nesterov: Whether both optimizers look one step ahead.
         decay: The decay of the norm's running mean.
+        p: The length is raised to the power p − 1. Near one, every step is Muon's.
         max_length: The cap on the length. Muon's length is always one.
         joint: One length for all hidden matrices, from the sum of their norms.
         weight_decay: Decoupled decay of the hidden matrices, times the learning rate.
@@ -73,7 +76,7 @@ def drosd(
     ):
         if not callable(value):
             check_number(name, value, at_least=0)
-    check_number("adam_betas", jax.tree.leaves(adam_betas), at_least=0, below=1)
+    check_number("adam_betas", np.asarray(adam_betas), at_least=0, below=1)
 
     def decay_weights(rate: optax.ScalarOrSchedule, strength: ArrayLike) -> Any:
         if is_zero(strength):
@@ -87,7 +90,7 @@ def drosd(
         return flatten_by_path(params)[2].unflatten(labels)
 
     matrix = robust_step(
-        running_norm_rule(decay, max_length),
+        running_norm_rule(decay, p, max_length),
         radius=radius,
         momentum=momentum,
         nesterov=nesterov,
@@ -111,11 +114,13 @@ def _widened(inner: optax.GradientTransformation) -> optax.GradientTransformatio
     In 16 bits Adam's second moment stops moving, and its epsilon can round to zero.
     """
 
-    def widen(tree: Any) -> Any:
-        return jax.tree.map(lambda x: as_inexact(x).astype(working_dtype(as_inexact(x).dtype)), tree)
-
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        wide, state = inner.update(widen(updates), state, widen(params))
-        return jax.tree.map(lambda new, old: new.astype(as_inexact(old).dtype), wide, updates), state
+        wide, params = jax.tree.map(widen, (updates, params))
+        wide, state = inner.update(wide, state, params)
+        return jax.tree.map(
+            lambda new, old: new.astype(as_inexact(old).dtype), wide, updates
+        ), state
 
-    return optax.GradientTransformation(lambda params: inner.init(widen(params)), update)
+    return optax.GradientTransformation(
+        lambda params: inner.init(jax.tree.map(widen, params)), update
+    )

@@ -5,7 +5,7 @@ The core carries those errors through the momentum, so the radius is that of the
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from scipy.linalg import hadamard
 from dro_optax._checks import check_number
 from dro_optax.linalg.arrays import matmul, nonzero
 from dro_optax.steps.norms import Frobenius, Norm
-from dro_optax.steps.paths import flatten_by_path
 
 _CALIBRATION_PERIOD = 32
 # Each contrast costs one norm per step.
@@ -57,7 +56,7 @@ class GradientNoise:
         # The second step is the first with a momentum to compare against.
         ratio = lax.cond(seen.step % _CALIBRATION_PERIOD == 2, calibrate, lambda: ratio)
         share = jnp.where(seen.step > 1, self.scale * lax.rsqrt(1 + seen.variance), 0)
-        return share.astype(size.dtype) * ratio * size, ratio
+        return share.astype(size.dtype) * nonzero(ratio) * size, ratio
 
 
 @jax.tree_util.register_static
@@ -100,26 +99,3 @@ class MicrobatchNoise:
 
 
 Estimator = GradientNoise | MicrobatchNoise
-
-
-def matching_samples(updates: Any, sample_grads: Any, user: str) -> list[jax.Array]:
-    """The samples of each leaf of `updates`, found by path, since a mask may have hidden some."""
-    if sample_grads is None:
-        raise ValueError(
-            f"{user} needs update(..., sample_grads=...): the gradients of k microbatches, "
-            "stacked on a leading axis, as `microbatch_grads` returns them."
-        )
-    by_path = dict(zip(*flatten_by_path(sample_grads)[:2], strict=True))
-    paths, gradients, _ = flatten_by_path(updates)
-    samples: list[jax.Array] = []
-    for path, gradient in zip(paths, gradients, strict=True):
-        if path not in by_path:
-            raise ValueError(f"sample_grads has no entry for {path!r}.")
-        samples.append(jnp.asarray(by_path[path]))
-        rows = samples[0].shape[0] if samples[0].ndim else 0
-        if samples[-1].shape != (rows, *np.shape(gradient)) or rows < 2:
-            raise ValueError(
-                f"sample_grads at {path!r} must have shape (k, *{np.shape(gradient)}), with one "
-                f"k ≥ 2 for all leaves, got {samples[-1].shape}."
-            )
-    return samples

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef
+from jax.tree_util import GetAttrKey, KeyPath
 
 
 def is_box(node: Any) -> bool:
@@ -13,9 +13,9 @@ def is_box(node: Any) -> bool:
     gives both the same paths, and keeps a matrix's sharding annotation off its statistics.
     """
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return [(path, hasattr(child, "shape")) for path, child in children] == [
-        ((GetAttrKey("value"),), True)
-    ] and jax.tree.structure(node).num_nodes == 2
+    if [path for path, _ in children] != [(GetAttrKey("value"),)]:
+        return False
+    return jax.tree_util.all_leaves([children[0][1]])
 
 
 def unbox(leaf: Any) -> Any:
@@ -26,7 +26,7 @@ def path_name(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def flatten_by_path(tree: Any) -> tuple[list[str], list[Any], PyTreeDef]:
+def flatten_by_path(tree: Any) -> tuple[list[str], list[Any], Any]:
     """The paths, the unboxed arrays, and the structure without its boxes."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=is_box)
     return [path_name(path) for path, _ in pairs], [unbox(leaf) for _, leaf in pairs], structure

@@ -93,6 +93,7 @@ def scale_by_running_norm(
     decay: ArrayLike = 0.99,
     radius: Radius = 0.0,
     *,
+    p: ArrayLike = 2.0,
     max_length: ArrayLike | None = None,
     momentum: ArrayLike = 0.0,
     nesterov: bool = False,
@@ -105,7 +106,10 @@ def scale_by_running_norm(
     Args:
         decay: Of the debiased running mean, which includes the present s.
         radius: C, as a number, a schedule or an estimator.
-        max_length: A cap on the length. Without one, a spike can reach 1/(1 − decay).
+        p: The length is raised to the power p − 1, as in `scale_by_wasserstein`.
+        max_length: A cap on the length, which a spike could otherwise take to 1/(1 − decay).
+            The mean then counts s as at most twice itself, or it would shorten the steps long
+            after the spike.
 
     >>> tx = scale_by_running_norm(norm=Nuclear(tolerance=0.0))
     >>> gradient = jnp.diag(jnp.array([300.0, 100.0]))
@@ -113,7 +117,7 @@ def scale_by_running_norm(
     [1.0, 1.0]
     """
     return robust_step(
-        running_norm_rule(decay, max_length),
+        running_norm_rule(decay, p, max_length),
         radius=radius,
         momentum=momentum,
         nesterov=nesterov,
@@ -123,11 +127,12 @@ def scale_by_running_norm(
     )
 
 
-def running_norm_rule(decay: ArrayLike, max_length: ArrayLike | None) -> Rule:
+def running_norm_rule(decay: ArrayLike, p: ArrayLike, max_length: ArrayLike | None) -> Rule:
     check_number("decay", decay, at_least=0, below=1)
+    check_number("p", p, above=1)
     if max_length is not None:
         check_number("max_length", max_length, above=0)
-    return Partial(_running_norm_length, decay, jnp.inf if max_length is None else max_length)
+    return Partial(_running_norm_length, decay, p, max_length)
 
 
 def _like(size: jax.Array, *options: ArrayLike) -> list[jax.Array]:
@@ -151,11 +156,14 @@ def _shrinkage_length(
 
 def _running_norm_length(
     decay: ArrayLike,
-    max_length: ArrayLike,
+    p: ArrayLike,
+    max_length: ArrayLike | None,
     size: jax.Array,
     radius: jax.Array,
     running: jax.Array,
     step: jax.Array,
 ) -> Pair:
-    running = blend(running, size, newest_weight(decay, step))
-    return jnp.clip((size - radius) / nonzero(running), 0, *_like(size, max_length)), running
+    p, cap = _like(size, p, jnp.inf if max_length is None else max_length)
+    counted = jnp.where((running > 0) & (cap < jnp.inf), jnp.minimum(size, 2 * running), size)
+    running = blend(running, counted, newest_weight(decay, step))
+    return jnp.minimum((jnp.maximum(size - radius, 0) / nonzero(running)) ** (p - 1), cap), running

@@ -3,20 +3,37 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from dro_optax.steps.paths import is_box, unbox
 
 
 class Statistics(NamedTuple):
-    """One leaf's numbers, with an entry for each of its matrices."""
+    """The numbers kept for each matrix.
 
-    last_norm: jax.Array
-    last_radius: jax.Array
-    last_length: jax.Array
+    A leaf stores them along the last axis of one array, since compile time and dispatch time
+    grow with the count of arrays. Their order is part of the checkpoint format.
+    """
+
+    norm: jax.Array
+    radius: jax.Array
+    length: jax.Array
     running_norm: jax.Array
     momentum_error: jax.Array
     norm_ratio: jax.Array
+
+    @classmethod
+    def unpack(cls, packed: jax.Array) -> "Statistics":
+        return cls(*jnp.unstack(jnp.asarray(packed), axis=-1))
+
+    @classmethod
+    def total(cls, leaves: list[jax.Array]) -> "Statistics":
+        """The sums over all the matrices of all these packed leaves."""
+        return cls.unpack(jnp.vstack([x.reshape(-1, len(cls._fields)) for x in leaves]).sum(0))
+
+    def pack(self) -> jax.Array:
+        return jnp.stack(self, axis=-1)
 
 
 class RobustState(NamedTuple):
@@ -24,7 +41,7 @@ class RobustState(NamedTuple):
 
     robust_count: jax.Array
     gradient_average: Any  # None without momentum.
-    statistics: Any
+    statistics: Any  # A tree of packed `Statistics`.
 
 
 class StepInfo(NamedTuple):
@@ -48,18 +65,18 @@ def step_info(opt_state: Any) -> StepInfo:
     if not trees:
         raise ValueError("opt_state holds no robust step. Pass the state of drosd or a rule.")
 
-    def is_entry(node: Any) -> bool:
-        return isinstance(node, Statistics | optax.MaskedNode)
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
 
     def choose(*entries: Any) -> Any:
-        found = [entry for entry in entries if isinstance(entry, Statistics)]
+        found = [unbox(entry) for entry in entries if jax.tree.leaves(entry)]
         if len(found) > 1:
             raise ValueError("Two robust steps update one parameter. Pass the state of just one.")
         return found[0] if found else None
 
-    merged = jax.tree.map(unbox, jax.tree.map(choose, *trees, is_leaf=is_entry), is_leaf=is_box)
-    return StepInfo(
-        jax.tree.map(lambda entry: entry.last_norm, merged, is_leaf=is_entry),
-        jax.tree.map(lambda entry: entry.last_radius, merged, is_leaf=is_entry),
-        jax.tree.map(lambda entry: entry.last_length, merged, is_leaf=is_entry),
-    )
+    merged = jax.tree.map(choose, *trees, is_leaf=lambda node: is_masked(node) or is_box(node))
+
+    def read(name: str) -> Any:
+        return jax.tree.map(lambda packed: packed[..., Statistics._fields.index(name)], merged)
+
+    return StepInfo(*map(read, StepInfo._fields))

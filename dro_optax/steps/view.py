@@ -25,7 +25,7 @@ class MatrixAxes:
 
 @dataclass(frozen=True)
 class View:
-    """How to fold one leaf into `[count, rows, columns]`. A leaf that is no matrix is a column."""
+    """How to fold one leaf into `[*stack, rows, columns]`. A leaf that is no matrix is a column."""
 
     shape: Shape
     reduction: Shape
@@ -59,8 +59,8 @@ class View:
         return math.prod(self._sizes(self.output))
 
     def fold(self, x: jax.Array) -> jax.Array:
-        sizes = [math.prod(self._sizes(group)) for group in self._groups]
-        return x.transpose(sum(self._groups, ())).reshape(sizes)
+        rows, columns = (math.prod(self._sizes(group)) for group in self._groups[1:])
+        return x.transpose(sum(self._groups, ())).reshape(*self.stack, rows, columns)
 
     def unfold(self, matrices: jax.Array) -> jax.Array:
         order = sum(self._groups, ())
@@ -68,7 +68,7 @@ class View:
 
     @property
     def _groups(self) -> tuple[Shape, ...]:
-        """No norm minds a transpose, so rows and columns keep the order that they have in memory."""
+        """No norm minds a transpose, so rows and columns keep their order in memory."""
         inside = self.reduction + self.output
         stack = tuple(axis for axis in range(len(self.shape)) if axis not in inside)
         return stack, *sorted([self.reduction, self.output])

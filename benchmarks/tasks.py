@@ -1,0 +1,137 @@
+"""Three small training tasks on real data, and one compiled loop that trains any of them."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+
+from benchmarks.datasets import bible_characters, fashion_mnist
+
+
+class Transformer(nn.Module):
+    width: int = 64
+    layers: int = 2
+    alphabet: int = 73
+
+    @nn.compact
+    def __call__(self, tokens):
+        dense = functools.partial(nn.Dense, use_bias=False)
+        batch, length = tokens.shape
+        x = nn.Embed(self.alphabet, self.width)(tokens)
+        x += nn.Embed(length, self.width)(jnp.arange(length))[None]
+        for _ in range(self.layers):
+            h = nn.RMSNorm()(x)
+            q, k, v = (dense(self.width)(h).reshape(batch, length, 2, -1) for _ in range(3))
+            x += dense(self.width)(
+                nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(tokens)).reshape(x.shape)
+            )
+            x += dense(self.width)(nn.relu(dense(4 * self.width)(nn.RMSNorm()(x))))
+        return nn.Dense(self.alphabet, name="head")(nn.RMSNorm()(x))
+
+
+class Perceptron(nn.Module):
+    width: int = 64
+
+    @nn.compact
+    def __call__(self, images):
+        x = images.reshape(len(images), -1)
+        for _ in range(3):
+            x = nn.relu(nn.Dense(self.width)(x))
+        return nn.Dense(10, name="head")(x)
+
+
+class ConvNet(nn.Module):
+    @nn.compact
+    def __call__(self, images):
+        x = nn.relu(nn.Conv(16, (3, 3), strides=2)(images[..., None]))
+        x = nn.relu(nn.Conv(32, (3, 3), strides=2, padding="VALID")(x))
+        x = nn.relu(nn.Dense(64)(x.reshape(len(x), -1)))
+        return nn.Dense(10, name="head")(x)
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    data: Callable[[], tuple]  # -> (inputs, labels) for training, then for validation
+    batch: int
+    steps: int
+    decays: bool = True  # Whether the learning rate falls linearly to zero.
+    spoil: Callable | None = None  # (key, gradient) -> what the optimizer sees
+
+
+@functools.cache
+def text(context: int = 32):
+    """Non-overlapping passages, of which 512 random ones are held out."""
+    characters = bible_characters()
+    passages = characters[: len(characters) // (context + 1) * (context + 1)]
+    passages = np.random.default_rng(0).permutation(passages.reshape(-1, context + 1))
+    return tuple((part[:, :-1], part[:, 1:]) for part in (passages[512:], passages[:512]))
+
+
+@functools.cache
+def clothes():
+    """Fashion-MNIST at 14 × 14 pixels. The last 10,000 training images are held out."""
+    images, labels = fashion_mnist()
+    images = images.reshape(-1, 14, 2, 14, 2).mean((2, 4))
+    images = (images - images.mean()) / images.std()
+    return (images[:50_000], labels[:50_000]), (images[50_000:], labels[50_000:])
+
+
+TASKS = {
+    "transformer, batch 16": Task(Transformer(), text, 16, 400),
+    "transformer, batch 64": Task(Transformer(), text, 64, 150),
+    "MLP, batch 32": Task(Perceptron(), clothes, 32, 1000),
+    "MLP, batch 512": Task(Perceptron(), clothes, 512, 300),
+    "CNN, batch 32": Task(ConvNet(), clothes, 32, 600),
+    "CNN, batch 256": Task(ConvNet(), clothes, 256, 200),
+}
+
+
+def cross_entropy(model, params, inputs, labels):
+    logits = model.apply(params, inputs)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def trainer(task: Task, optimizer: Callable, microbatches: int = 0) -> Callable:
+    """`train(seed, steps, **options)` -> validation loss, with `optimizer(schedule, **options)`.
+
+    All of its arguments are traced, so one compilation serves a whole grid.
+    `schedule(peak)` is the task's learning-rate schedule.
+    """
+    loss = functools.partial(cross_entropy, task.model)
+    data = jax.tree.map(jnp.asarray, task.data())
+
+    @jax.jit
+    def run(data, seed, steps, options):
+        training, validation = data
+        start, shuffle, spoil = jax.random.split(jax.random.key(seed), 3)
+        params = task.model.init(start, training[0][:1])
+        tx = optimizer(lambda peak: lambda t: peak * (1 - task.decays * t / steps), **options)
+
+        def step(index, carry):
+            params, state = carry
+            key = jax.random.fold_in(shuffle, index)
+            rows = jax.random.randint(key, (task.batch,), 0, len(training[0]))
+            samples = None
+            if microbatches:
+                parts = (part[rows.reshape(microbatches, -1)] for part in training)
+                samples = jax.vmap(jax.grad(loss), (None, 0, 0))(params, *parts)
+                grads = jax.tree.map(lambda x: x.mean(0), samples)
+            else:
+                grads = jax.grad(loss)(params, *(part[rows] for part in training))
+            if task.spoil:
+                grads = task.spoil(jax.random.fold_in(spoil, index), grads)
+            updates, state = tx.update(grads, state, params, sample_grads=samples)
+            return optax.apply_updates(params, updates), state
+
+        return loss(jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0], *validation)
+
+    def train(seed, steps=task.steps, **options):
+        value = float(run(data, seed, steps, options))
+        return value if np.isfinite(value) else np.inf
+
+    return train

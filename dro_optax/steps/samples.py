@@ -1,0 +1,50 @@
+"""Lines up `sample_grads`, the gradients of k microbatches, with the gradient itself."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dro_optax.linalg.arrays import nonzero, times, widen
+from dro_optax.steps.paths import flatten_by_path
+
+
+def matching_samples(tree: Any, sample_grads: Any, user: str) -> list[jax.Array]:
+    """The samples of each leaf of `tree`, found by path, since a mask may have hidden some."""
+    if sample_grads is None:
+        raise ValueError(
+            f"{user} needs update(..., sample_grads=...), with k gradients on a leading axis: "
+            "jax.vmap(jax.grad(loss), in_axes=(None, 0))(params, microbatches)."
+        )
+    by_path = dict(zip(*flatten_by_path(sample_grads)[:2], strict=True))
+    paths, leaves, _ = flatten_by_path(tree)
+    samples: list[jax.Array] = []
+    for path, leaf in zip(paths, leaves, strict=True):
+        if path not in by_path:
+            raise ValueError(f"sample_grads has no entry for {path!r}.")
+        samples.append(jnp.asarray(by_path[path]))
+        rows = samples[0].shape[0] if samples[0].ndim else 0
+        if samples[-1].shape != (rows, *np.shape(leaf)) or rows < 2:
+            raise ValueError(
+                f"sample_grads at {path!r} must have shape (k, *{np.shape(leaf)}), with one "
+                f"k ≥ 2 for all leaves, got {samples[-1].shape}."
+            )
+    return samples
+
+
+def rescaled_like(gradient: Any, samples: list[jax.Array]) -> list[jax.Array]:
+    """Where the gradient is a multiple of the samples' mean, gives the samples that factor too.
+
+    Clipping earlier in a chain shrinks the gradient alone, and its noise would then swamp it.
+    """
+    samples = list(map(widen, samples))
+    gradients, means = list(map(widen, jax.tree.leaves(gradient))), [x.mean(0) for x in samples]
+
+    def dot(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
+        return jnp.asarray(sum(jnp.sum((x.conj() * y).real) for x, y in zip(a, b, strict=True)))
+
+    along = dot(gradients, means)
+    factor = along / nonzero(dot(means, means))
+    is_multiple = factor * along > 0.9999 * dot(gradients, gradients)
+    return [times(jnp.where(is_multiple, factor, 1), x) for x in samples]

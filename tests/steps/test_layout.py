@@ -1,0 +1,170 @@
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import dro_optax as dro
+from tests.steps.helpers import EXACT, noise_like, normal, polar64, run
+
+KEY = jax.random.key(0)
+
+
+def matrices(params, layout=dro.Layout()):
+    """The matrix column of `describe`, for the leaves that have one."""
+    rows = [line.split("  ") for line in layout.describe(params).splitlines()[1:]]
+    cells = [[cell.strip() for cell in row if cell] for row in rows]
+    return {path: matrix for path, _, matrix, optimizer in cells if optimizer == "drosd"}
+
+
+def linen_params(module, *shape):
+    return jax.eval_shape(module.init, KEY, jnp.zeros(shape))["params"]
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        x = nn.MultiHeadDotProductAttention(2, qkv_features=6, name="attention")(nn.LayerNorm()(x))
+        return nn.Dense(8)(x), None
+
+
+def test_linen_model():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, images):
+            x = nn.Conv(8, (3, 3))(images).reshape(1, -1, 8)
+            x += nn.Embed(99, 8)(jnp.arange(16))[None] + self.param("pos_emb", nn.zeros, x.shape)
+            return nn.Dense(99, name="lm_head")(Block(name="block")(x)[0])
+
+    assert matrices(linen_params(Model(), 1, 4, 4, 2)) == {
+        "Conv_0/kernel": "18 × 8",
+        "block/Dense_0/kernel": "8 × 8",
+        "block/attention/out/kernel": "6 × 8",
+        **{f"block/attention/{name}/kernel": "8 × 6" for name in ("query", "key", "value")},
+    }
+
+
+def test_scanned_layers_need_one_rule_which_the_error_prints():
+    scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=5)
+    params = linen_params(scanned(), 1, 4, 8)
+    with pytest.raises(ValueError, match="ambiguous") as error:
+        dro.drosd(0.02).init(params)
+    (line,) = (line for line in str(error.value).splitlines() if "stack of dense" in line)
+    layout = dro.Layout(eval("{" + line + "\n}", vars(dro).copy()))
+    assert matrices(params, layout) == {
+        "Dense_0/kernel": "5 × 8 × 8",
+        "attention/out/kernel": "5 × 6 × 8",
+        **{f"attention/{name}/kernel": "5 × 8 × 6" for name in ("query", "key", "value")},
+    }
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"conv": {"kernel": (3, 4, 8)}},
+        {"conv": {"kernel": (5, 3, 3, 4, 8)}},
+        {"conv": {"kernel": (5, 3, 4, 8), "bias": (5, 8)}},
+        {"out": {"kernel": (5, 4, 8), "bias": (5, 8)}},
+        {"query": {"kernel": (5, 8, 8)}, "out": {"kernel": (5, 8, 8)}},
+    ],
+)
+def test_ambiguous_kernels(shapes):
+    params = jax.tree.map(np.zeros, shapes, is_leaf=lambda x: isinstance(x, tuple))
+    with pytest.raises(ValueError, match=r'/kernel": MatrixAxes\('):
+        dro.Layout().describe(params)
+
+
+def test_a_convolution_with_an_attention_name():
+    assert matrices({"out": {"kernel": np.zeros((3, 3, 4, 8))}}) == {"out/kernel": "36 × 8"}
+
+
+def test_rules_override_in_order_and_show_when_unused():
+    params = {"embed": np.zeros((9, 4)), "a": {"kernel": np.zeros((4, 4))}, "b": np.zeros((2, 3))}
+    rules = {"embed": dro.MatrixAxes(1, 0), "kernel": None, "*": dro.MatrixAxes()}
+    assert matrices(params, dro.Layout(rules)) == {"embed": "4 × 9", "b": "2 × 3"}
+    assert "'kernal' matches nothing" in dro.Layout({"kernal": None}).describe(params)
+    for axes in (dro.MatrixAxes(0, 2), dro.MatrixAxes(1, -1)):
+        with pytest.raises(ValueError, match="does not fit 'b'"):
+            dro.Layout({"b": axes}).describe(params)
+
+
+def test_any_axes_can_form_the_matrix():
+    gradient = normal(3, 2, 4, 5)
+    layout = dro.Layout({"*": dro.MatrixAxes([3, 0], 2)})
+    update, _ = run(dro.scale_by_running_norm(norm=EXACT, layout=layout), gradient)
+    factor, _ = polar64(gradient.transpose(1, 0, 3, 2).reshape(2, 15, 4))
+    np.testing.assert_allclose(update, factor.reshape(2, 3, 5, 4).transpose(1, 0, 3, 2), atol=1e-5)
+
+
+def test_convolution_equals_its_reshape():
+    gradient = normal(3, 3, 4, 64)
+    updates, _ = run(dro.drosd(0.02), {"kernel": gradient})
+    flat, _ = run(dro.drosd(0.02), {"kernel": gradient.reshape(36, 64)})
+    np.testing.assert_array_equal(updates["kernel"].reshape(36, 64), flat["kernel"])
+
+
+def test_equinox_layers_are_known_by_type():
+    def model():
+        return {
+            "table": eqx.nn.Embedding(99, 8, key=KEY),
+            "conv": eqx.nn.Conv1d(4, 8, 3, key=KEY),
+            "stack": eqx.filter_vmap(lambda key: eqx.nn.Linear(4, 8, key=key))(KEY[None]),
+            "cell": eqx.nn.GRUCell(4, 8, key=KEY),
+            "head": eqx.nn.Linear(8, 99, key=KEY),
+            "final": eqx.nn.LayerNorm((4, 8)),
+        }
+
+    assert matrices(jax.eval_shape(model)) == {
+        "conv/weight": "12 × 8",
+        "stack/weight": "1 × 4 × 8",
+        "cell/weight_ih": "4 × 24",
+        "cell/weight_hh": "8 × 24",
+    }
+
+
+def test_equinox_convention_on_plain_trees():
+    params = {"a": {"weight": np.zeros((8, 4))}, "b": {"weight": np.zeros((8, 4, 3, 3))}}
+    layout = dro.Layout(convention="equinox")
+    assert matrices(params, layout) == {"a/weight": "4 × 8", "b/weight": "36 × 8"}
+
+
+@pytest.mark.parametrize("convention", ["flax", "equinox"])
+def test_equinox_update_is_the_transpose_of_its_flax_twin(convention):
+    grads = noise_like(eqx.filter(eqx.nn.MLP(3, 2, 8, 1, key=KEY), eqx.is_array))
+    twin = [{"kernel": layer.weight.T, "bias": layer.bias} for layer in grads.layers]
+    updates, _ = run(dro.drosd(0.02, layout=dro.Layout(convention=convention)), grads)
+    assert updates.activation is None
+    for layer, other in zip(updates.layers, run(dro.drosd(0.02), twin)[0], strict=True):
+        np.testing.assert_allclose(layer.weight.T, other["kernel"], atol=1e-6)
+        np.testing.assert_allclose(layer.bias, other["bias"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda rngs: nnx.RMSNorm(4, rngs=rngs),
+        lambda rngs: nnx.Linear(3, 4, use_bias=False, rngs=rngs),
+        lambda rngs: nnx.MultiHeadAttention(2, 4, rngs=rngs),
+    ],
+    ids=["vector", "matrix", "attention"],
+)
+def test_nnx_equals_plain_dicts(build):
+    model = build(nnx.Rngs(0))
+    grads = noise_like(nnx.state(model, nnx.Param))
+    plain = nnx.to_pure_dict(nnx.state(model, nnx.Param))
+    updates, _ = run(dro.drosd(0.02), nnx.to_pure_dict(grads), params=plain)
+    assert dro.Layout().describe(grads) == dro.Layout().describe(plain)
+    nnx.Optimizer(model, dro.drosd(0.02), wrt=nnx.Param).update(model, grads)
+    result = nnx.to_pure_dict(nnx.state(model, nnx.Param))
+    chex.assert_trees_all_close(result, optax.apply_updates(plain, updates), atol=1e-6)
+
+
+def test_partitioned_linen_parameters():
+    plain = {"kernel": jnp.asarray(normal(3, 4)), "bias": jnp.asarray(normal(4))}
+    boxed = {name: nn.Partitioned(x, (None,) * x.ndim) for name, x in plain.items()}
+    updates, _ = run(dro.drosd(0.02), boxed)
+    chex.assert_trees_all_equal(nn.unbox(updates), run(dro.drosd(0.02), plain)[0])
