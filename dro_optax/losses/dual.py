@@ -70,7 +70,10 @@ def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
 @jax.jit
 def tilt(atoms: Atoms, temperature: Array) -> Tilt:
     """Accurate at every temperature from zero (the maximum) to infinity (the mean)."""
-    top, spread, gaps = _gaps(atoms)
+    return _tilt(atoms, *_gaps(atoms), temperature)
+
+
+def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Array) -> Tilt:
     masses = 1 / gaps.shape[-1] if atoms.masses is None else atoms.masses
     # A constant row has no scale of its own, but its log_ratio still counts in units of T.
     unit = jnp.where(spread > 0, spread, 1)
@@ -109,14 +112,15 @@ def solve_temperature(
     """
     parts, weights, budget, start, bounds = stop_gradient((parts, weights, budget, start, bounds))
     eps = jnp.finfo(weights.dtype).eps
-    spread = sum(jnp.max(_gaps(part)[1][:, 0], where=weights > 0, initial=0) for part in parts)
+    prepared = [(part, *_gaps(part)) for part in parts]
+    spread = sum(jnp.max(each[2][:, 0], where=weights > 0, initial=0) for each in prepared)
     unit = jnp.where(spread > 0, spread, 1)
     coldest = 2 * jnp.log(eps)
     low, high = (jnp.clip(jnp.log(bound / unit), coldest, -coldest) for bound in bounds)
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         log_t, low, high, last_step, count = state
-        tilts = [tilt(part, unit * jnp.exp(log_t)) for part in parts]
+        tilts = [_tilt(*each, unit * jnp.exp(log_t)) for each in prepared]
         divergence = sum(jnp.sum(weights * each.divergence) for each in tilts)
         variance = sum(jnp.sum(weights * each.variance) for each in tilts)
         too_cold = divergence > budget

@@ -56,11 +56,11 @@ def _draw(
         jax.random.bits(key, (int(sizes[-1]),), jnp.uint32), sizes[:-1]
     )
     normals, uniforms = (((bits >> 9).astype(dtype) + 0.5) / 2**23 for bits in (normals, uniforms))
-    # XLA would evaluate erf_inv again for every row that shares a set, but it stores a root.
-    magnitudes = jnp.sqrt(2 * jax.lax.erf_inv(2 * normals - 1) ** 2)
-    sets = jnp.copysign(magnitudes, normals - 0.5).reshape(num_sets, count, width)
+    # XLA would evaluate erf_inv again for every row that shares a set, but it stores a quotient.
+    halves = jnp.where(normals < 0.5, -(0.5**0.5), 0.5**0.5).astype(dtype)
+    sets = (jax.lax.erf_inv(jnp.abs(2 * normals - 1)) / halves).reshape(num_sets, count, width)
     flips = words.reshape(rows, sign_words, 1) >> jnp.arange(32, dtype=jnp.uint32)[None, None]
-    signs = 1 - 2 * (flips & 1).reshape(rows, 32 * sign_words)[:, :width].astype(dtype)
+    signs = 1 / (1 - 2 * (flips & 1).reshape(rows, 32 * sign_words)[:, :width].astype(dtype))
     return Draws(sets, signs if sign_words else None), uniforms.reshape(rows, copies)
 
 

@@ -25,6 +25,7 @@ from dro_optax.losses.kernels import Clipped, Gaussian, Kernel
 from dro_optax.losses.landscape import Draws, Landscape, borrow_direction, make_landscape, repeat
 from dro_optax.losses.multilevel import check_count
 
+DEFAULT_ROUNDS = 10
 _NEAR_STEPS = [3.0**power for power in range(-1, 6)]
 _FAR_STEPS = [1e3, 1e4]
 _ZOOM = [-1, -0.5, 0, 0.5, 1]
@@ -225,7 +226,7 @@ def wasserstein_risk(
     multiplier: ArrayLike | None = None,
     lower: PyTree = None,
     upper: PyTree = None,
-    rounds: int = 10,
+    rounds: int = DEFAULT_ROUNDS,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     linear: ArrayLike | None = None,

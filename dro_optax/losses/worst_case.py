@@ -1,5 +1,6 @@
 """The worst-case distribution behind a Sinkhorn risk, and whether to believe it."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,14 +11,13 @@ from jax.typing import ArrayLike
 from dro_optax.losses.batch import LossFn, PyTree, length_and_direction, make_batch
 from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, make_dual, tilt
 from dro_optax.losses.estimators import Estimator, ImportanceSampling, MonteCarlo, Multilevel
+from dro_optax.losses.growth import critical_temperature, is_finite
 from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.landscape import Landscape, make_landscape, repeat
+from dro_optax.losses.landscape import Landscape, make_landscape
 from dro_optax.losses.risk import DEFAULT_ESTIMATOR, check_estimator
 
 _COPIES = 8
 _MOST_NUMBERS = 2**30
-_FAR = 1e4  # standard deviations
-_GROWTH_STEPS = 12
 # Eight times the samples show only about half of a bias, so this guards against one of 10%.
 _TOLERATED_GAP = 0.05
 
@@ -43,46 +43,32 @@ class WorstCase(NamedTuple):
         return jax.tree.map(lambda leaf: leaf[rows, columns], self.samples), rows
 
 
-def critical_temperature(landscape: Landscape, key: Array) -> Array:
-    """The loss's greatest curvature far out in the noise. Below it, the true dual is infinite.
-
-    It is itself infinite if the loss grows faster than a quadratic there.
-    """
-    batch = landscape.batch
-
-    def steps(*fractions: float) -> Array:
-        return jnp.tile(_FAR * jnp.array([fractions], batch.dtype), (batch.size, 1))
-
-    def turn(_: Array, direction: Array) -> Array:
-        ends = landscape.along(direction, steps(1, -1))
-        slope, heading = length_and_direction(landscape.slopes(ends, steps(1, -1)[0]))
-        return jnp.where(slope[:, None] > 0, heading, direction)
-
-    direction = repeat(turn, _GROWTH_STEPS, landscape.random_direction(key))
-    fractions = [sense * size for size in (1, 1 / 2, 1 / 4, 3 / _FAR, 0) for sense in (1, -1)]
-    losses = landscape.losses(landscape.along(direction, steps(*fractions)))
-    return _far_curvature(jax.lax.stop_gradient(losses), batch.weights)
-
-
 @jax.jit
-def _far_curvature(losses: Array, weights: Array) -> Array:
-    losses = jnp.where((weights > 0)[:, None], losses, 0)
-    far, half, quarter, near, centre = jnp.split(losses, 5, axis=1)
-    # Second differences, less what rounding could explain.
-    outer = far - 2 * half + centre - 1e-4 * jnp.abs(far)
-    inner = half - 2 * quarter + centre
-    is_unbounded = far - centre > 1e3 * jnp.nanmax(jnp.abs(near - centre))
-    steepens = is_unbounded & (inner > 0) & (outer > 4.1 * inner)
-    curvature = jnp.where(is_unbounded & (outer > 0), 4 * outer / _FAR**2, 0)
-    return jnp.where(steepens | (far == jnp.inf), jnp.inf, curvature).max()
-
-
-@jax.jit
-def _standard_error(copies: Atoms, weights: Array, temperature: Array) -> Array:
+def _mean_and_deviation(
+    copies: Atoms, weights: Array, budget: Array, temperature: Array
+) -> tuple[Array, Array]:
+    """Of the values that the copies give on their own."""
     separate = jax.tree.map(lambda array: array.reshape(len(weights) * _COPIES, -1), copies)
     values = weights[:, None] * tilt(separate, temperature).value.reshape(-1, _COPIES)
     totals = (values - values[:, :1]).sum(0)
-    return length_and_direction(totals - totals.mean())[0] / (_COPIES - 1) ** 0.5
+    mean = budget_price(budget, temperature) + values[:, 0].sum() + totals.mean()
+    return mean, length_and_direction(totals - totals.mean())[0] / (_COPIES - 1) ** 0.5
+
+
+@jax.jit
+def _missed_tail(copies: Atoms, weights: Array, temperature: Array) -> Array:
+    """How much value lies beyond the reach of the samples, if their weights' tail is log-normal.
+
+    m samples reach about √(2·log m) deviations out, and a spread s puts the mass s out.
+    """
+    assert copies.log_ratio is not None
+    is_regular = (temperature > 0) & (temperature < jnp.inf)
+    scale = jnp.where(is_regular, temperature, 1)
+    logits = (copies.losses - copies.losses[:, :1]) / scale + copies.log_ratio
+    high, higher = jnp.quantile(logits, jnp.array([0.8413, 0.9772], logits.dtype), axis=1)
+    reach = math.sqrt(2 * math.log(logits.shape[1] / _COPIES))
+    nats = jnp.maximum(higher - high - reach, 0) ** 2 / 2
+    return jnp.where(is_regular, scale * jnp.sum(weights * nats), 0)
 
 
 def _audit(
@@ -91,18 +77,19 @@ def _audit(
     dual: Dual,
     sampler: MonteCarlo | ImportanceSampling,
     temperature: Array,
-) -> tuple[Array, Array]:
-    """The sampler's standard error, and a second opinion from more and better placed samples."""
+) -> tuple[Array, Array, Array]:
+    """The standard error, a second opinion from better samples, and the likely bias."""
     weights = landscape.batch.weights
     copies = reference = sampler.sample(landscape, key, dual, _COPIES)
     if isinstance(sampler, MonteCarlo):
         reference = DEFAULT_ESTIMATOR.sample(landscape, key, dual, _COPIES)
     else:
         temperature = copies.temperature
-    return (
-        _standard_error(copies.atoms, weights, temperature),
-        dual_value(reference.atoms, weights, dual.budget, reference.temperature),
-    )
+    opinion = dual_value(reference.atoms, weights, dual.budget, reference.temperature)
+    missed = _missed_tail(reference.atoms, weights, reference.temperature)
+    mean, deviation = _mean_and_deviation(copies.atoms, weights, dual.budget, temperature)
+    noise = 1.5 * deviation / _COPIES**0.5
+    return deviation, opinion, missed + jnp.maximum(opinion - mean - noise, 0)
 
 
 def worst_case(
@@ -145,21 +132,21 @@ def worst_case(
     tilted = tilt(atoms, temperature)
 
     audit_key, mean_key, growth_key = jax.random.split(jax.random.fold_in(key, 1), 3)
-    standard_error, reference = _audit(landscape, audit_key, dual, sampler, temperature)
+    standard_error, reference, bias = _audit(landscape, audit_key, dual, sampler, temperature)
     plain = landscape.losses(landscape.draw(mean_key, sampler.num_samples)[0])
     kernel_mean = jnp.sum(batch.weights * plain.mean(-1))
-    critical = critical_temperature(landscape, growth_key)
+    critical = critical_temperature(landscape, landscape.random_direction(growth_key))
+    finite = is_finite(critical, temperature, is_solved=dual.temperature is None)
     premium, gap = reference - kernel_mean, jnp.abs(value - reference)
     if dual.temperature is None:
-        finite = jnp.isinf(temperature) | (critical < jnp.inf)
         # The true temperature cannot be below the critical one, whatever the samples say.
         gap += jnp.where(finite & (critical > temperature), critical - temperature, 0) * dual.budget
     else:
-        finite = critical <= temperature
         premium -= budget_price(dual.budget, temperature)
     rounding = 100 * jnp.finfo(batch.dtype).eps * jnp.abs(value)
-    tolerance = _TOLERATED_GAP * jnp.maximum(premium, 0) + 3 * standard_error + rounding
-    is_unbiased = jnp.isinf(temperature) | (gap <= tolerance)
+    tolerance = _TOLERATED_GAP * jnp.maximum(premium, 0) + rounding
+    is_close = (gap <= tolerance + 4 * standard_error) & (bias <= tolerance)
+    is_unbiased = jnp.isinf(temperature) | is_close
     return WorstCase(
         value=value,
         multiplier=temperature / jnp.asarray(kernel.epsilon).astype(batch.dtype),

@@ -68,6 +68,14 @@ def test_plain_samples_cannot_support_a_large_budget(name):
     assert worst.multiplier == 0
 
 
+def test_a_bowl_in_many_directions_is_beyond_one_line():
+    def examine(budget):
+        ball = {"kernel": dro.Gaussian(1.0), "radius": budget}
+        return dro.worst_case(lambda z: (z**2).sum(1), KEY, np.zeros((16, 128)), **ball).reliable
+
+    assert jax.jit(jax.vmap(examine))(jnp.array([0.3, 20.0])).tolist() == [True, False]
+
+
 def test_an_infinite_dual_is_not_reliable():
     critical = 2 * THETA @ THETA
     assert worst_case("least squares", 0.0, multiplier=1.1 * critical).reliable
