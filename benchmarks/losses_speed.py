@@ -1,0 +1,153 @@
+"""Time of a robust gradient, beside `skwdro` and `dro`: `python -m benchmarks.losses_speed`.
+
+With `--interfaces`, times every loss of this library instead, jitted and eager, at two sizes.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import dro_optax as dro
+from benchmarks.timing import describe_machine, median_seconds, print_table, seconds
+
+KEY = jax.random.key(0)
+BALL = {"kernel": dro.Gaussian(0.1), "radius": 0.1}
+cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+def make_problem(rows, *widths):
+    """Parameters of a network with these layer widths, and a batch for it."""
+    rng = np.random.default_rng(0)
+    shapes = itertools.pairwise(widths)
+    params = [(rng.normal(size=(a, b)) / a**0.5, np.zeros((1, b))) for a, b in shapes]
+    batch = rng.normal(size=(rows, widths[0])), rng.integers(widths[-1], size=rows)
+    return jax.tree.map(jnp.asarray, (params, KEY, *batch))
+
+
+def after_first_map(params, hidden, labels):
+    hidden += params[0][1]
+    for matrix, bias in params[1:]:
+        hidden = jax.nn.relu(hidden) @ matrix + bias
+    return cross_entropy(hidden, labels)
+
+
+def network(params):
+    return lambda x, labels: after_first_map(params, x @ params[0][0], labels)
+
+
+def plain(params, key, x, y):
+    return network(params)(x, y).mean()
+
+
+def robust(params, key, x, y, **options):
+    return dro.sinkhorn_risk(network(params), key, x, y, **BALL | options)
+
+
+def robust_linear(params, key, x, y, **options):
+    rest = functools.partial(after_first_map, params)
+    return dro.sinkhorn_risk(rest, key, x, y, linear=params[0][0], **BALL | options)
+
+
+def compile_gradient(objective, problem):
+    """The compiled gradient as a closure, its compile time, and its workspace in MB."""
+    lowered = functools.cache(lambda: jax.jit(jax.grad(objective)).lower(*problem).compile())
+    compile_time = seconds(lowered)
+    workspace = lowered().memory_analysis().temp_size_in_bytes / 1e6
+    return functools.partial(lowered(), *problem), compile_time, workspace
+
+
+def our_contenders(problem, samples):
+    objectives = {"plain loss": plain}
+    for estimator in (dro.MonteCarlo(samples), dro.ImportanceSampling(samples)):
+        name = type(estimator).__name__
+        objectives[name] = functools.partial(robust, estimator=estimator)
+        objectives[f"{name}, `linear=`"] = functools.partial(robust_linear, estimator=estimator)
+    return {name: compile_gradient(objective, problem) for name, objective in objectives.items()}
+
+
+def peer_contenders(problem, samples):
+    import torch
+
+    from benchmarks import peers
+
+    params, _, x, y = problem
+    layers = [[torch.nn.Linear(*matrix.shape), torch.nn.ReLU()] for matrix, _ in params]
+    model = torch.nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+    arguments = model, torch.nn.CrossEntropyLoss(reduction="none"), x, y
+    options = {"epsilon": 0.1, "multiplier": 1.0, "num_samples": samples}
+    objectives = {
+        "dro": peers.dro_dual(*arguments, **options),
+        "skwdro": peers.skwdro_dual(*arguments, **options, share=0),
+        "skwdro, importance sampling": peers.skwdro_dual(*arguments, **options, share=0.5),
+    }
+    return {name: peers.with_gradient(model, each) for name, each in objectives.items()}
+
+
+def compare(title, problem, samples):
+    ours, theirs = our_contenders(problem, samples), peer_contenders(problem, samples)
+    times = median_seconds({name: each[0] for name, each in ours.items()} | theirs, turn=0.15)
+
+    def row(name):
+        cells = [name, f"{1e3 * times[name]:.2f}", f"{times[name] / times['plain loss']:.1f}"]
+        if name in theirs or name == "plain loss":
+            return [*cells, "", "", ""]
+        peer = min(times["dro"], times["skwdro"])
+        if name.startswith("Importance"):
+            peer = times["skwdro, importance sampling"]
+        return [*cells, f"{peer / times[name]:.1f}", *(f"{cost:.1f}" for cost in ours[name][1:])]
+
+    header = [title, "ms", "× plain loss", "Speed-up over like peer", "Compile, s", "Workspace, MB"]
+    print_table(header, map(row, times))
+
+
+def interfaces():
+    def worst(params, key, x, y):
+        result = dro.worst_case(network(params), key, x, y, **BALL)
+        return result.value + result.standard_error * result.reliable
+
+    objectives = {
+        "sinkhorn_risk": robust,
+        "sinkhorn_risk, Laplace": functools.partial(robust, kernel=dro.Laplace(0.1)),
+        "sinkhorn_risk, PowerCost": functools.partial(robust, kernel=dro.PowerCost(0.1, 1.5)),
+        "sinkhorn_risk, box": functools.partial(robust, kernel=dro.Gaussian(0.1, lower=-9)),
+        "sinkhorn_risk, Multilevel": functools.partial(
+            robust, estimator=dro.Multilevel(5), multiplier=1.0
+        ),
+        "kl_loss": lambda params, key, x, y: dro.kl_loss(network(params)(x, y), radius=0.1),
+        "wasserstein_risk": lambda params, key, x, y: dro.wasserstein_risk(
+            network(params), x, y, radius=0.5
+        ),
+        "adversarial_risk": lambda params, key, x, y: dro.adversarial_risk(
+            network(params), key, x, y, radius=0.1, order=math.inf, temperature=0.1
+        ),
+        "worst_case": worst,
+    }
+    small, large = make_problem(100, 20, 50, 5), make_problem(1000, 300, 100, 10)
+
+    def row(name):
+        function = objectives[name] if name == "worst_case" else jax.grad(objectives[name])
+        jitted = jax.jit(function)
+        first_call = seconds(lambda: jitted(*small))
+        calls = {"small": lambda: jitted(*small), "eager": lambda: function(*small)}
+        times = median_seconds(calls | {"large": lambda: jitted(*large)}, rounds=3)
+        return [name, f"{first_call:.1f}", *(f"{1e3 * time:.1f}" for time in times.values())]
+
+    header = ["Gradient of", "Compile, s", "Small, ms", "Small and eager, ms", "Large, ms"]
+    print_table(header, map(row, objectives))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--interfaces", action="store_true")
+    print(describe_machine())
+    if parser.parse_args().interfaces:
+        interfaces()
+    else:
+        compare("MLP 64-64-10, batch 128, 32 samples", make_problem(128, 64, 64, 10), 32)
+        compare("Linear 512→200, batch 256, 16 samples", make_problem(256, 512, 200), 16)
