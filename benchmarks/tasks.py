@@ -91,6 +91,32 @@ TASKS = {
 }
 
 
+def heavy_tailed_noise(key, grads):
+    """Adds Gaussian noise, whose size at each step is drawn from a Cauchy distribution."""
+    size_key, noise_key = jax.random.split(key)
+    noise = optax.tree.random_like(noise_key, grads)
+    return optax.tree.add_scale(grads, 0.003 * jax.random.cauchy(size_key), noise)
+
+
+@functools.cache
+def mislabelled_clothes():
+    """Two in five training labels are drawn at random."""
+    (images, labels), validation = clothes()
+    rng = np.random.default_rng(0)
+    wrong = rng.integers(10, size=len(labels), dtype=labels.dtype)
+    return (images, np.where(rng.random(len(labels)) < 0.4, wrong, labels)), validation
+
+
+HARD_TASKS = {
+    "constant rate": TASKS["MLP, batch 512"]._replace(decays=False, steps=600),
+    "heavy-tailed gradients": TASKS["MLP, batch 32"]._replace(spoil=heavy_tailed_noise),
+    "label noise": TASKS["MLP, batch 32"]._replace(data=mislabelled_clothes),
+}
+
+# Two 512 × 512 matrices and 64 rows: the optimizer takes most of each step.
+WIDE_TASK = Task(Perceptron(512), clothes, 64, 150)
+
+
 def cross_entropy(model, params, inputs, labels):
     logits = model.apply(params, inputs)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

@@ -38,6 +38,11 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def outer(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a·bᴴ, without the copy that XLA makes of an explicit transpose."""
+    return jnp.einsum("...ik,...jk->...ij", a, b.conj(), precision=lax.Precision.HIGHEST)
+
+
 def inner(a: jax.Array, b: jax.Array) -> jax.Array:
     """The real inner product of each pair of matrices."""
     return jnp.sum((a.conj() * b).real, MATRIX_AXES)

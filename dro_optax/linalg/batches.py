@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dro_optax.linalg.meshes import deal, spread_over
+
 Item = TypeVar("Item")
 """A pytree whose arrays share a leading axis, with one entry per matrix."""
 
@@ -23,7 +25,9 @@ def batch_limit(entries: int) -> int:
 
 
 def map_stack(function: Callable[[Item, Any], Item], item: Item, fixed: Any, limit: int) -> Item:
-    """`function(item, fixed)`, run in place on at most `limit` entries at a time."""
+    """`function(item, fixed)`, run in place on at most `limit` entries at a time on each device."""
+    if mesh := spread_over(item):
+        return deal(functools.partial(map_stack, function, limit=limit), mesh, item, fixed)
     length = len(jax.tree.leaves(item)[0])
     if length <= limit:
         return function(item, fixed)
@@ -53,7 +57,8 @@ def map_list(
     Unrolling would compile `function` for each stack, and stacking them all would copy them all.
     Instead a loop picks out a few items at a time, and puts the results back in their place.
     """
-    batches, size = _even_batches(len(items), limit)
+    # On a mesh all are dealt out at once, which keeps collectives out of the loop.
+    batches, size = _even_batches(len(items), len(items) if spread_over(items) else limit)
     starts = range(0, len(items), size)
 
     def pick(start: int, items: list[Item]) -> list[tuple[Item, Any]]:

@@ -15,8 +15,6 @@ from dro_optax.linalg.arrays import adjoint
 Triangle = list[list[jax.Array]]
 """Row i holds blocks 0 to i."""
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
-
 
 def spans(size: int, parts: int, unit: int) -> list[slice]:
     """At most `parts` near-equal slices of `range(size)` that begin at multiples of `unit`."""
@@ -28,13 +26,6 @@ def spans(size: int, parts: int, unit: int) -> list[slice]:
 
 def triangle(count: int, block: Callable[[int, int], jax.Array]) -> Triangle:
     return [[block(i, j) for j in range(i + 1)] for i in range(count)]
-
-
-def hermitian_product(a: jax.Array, b: jax.Array, cuts: list[slice], product: Product) -> Triangle:
-    """The lower blocks of a·bᴴ, where that is known to be Hermitian."""
-    return triangle(
-        len(cuts), lambda i, j: product(a[..., cuts[i], :], adjoint(b[..., cuts[j], :]))
-    )
 
 
 def join_hermitian(blocks: Triangle) -> jax.Array:

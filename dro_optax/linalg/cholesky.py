@@ -8,24 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.arrays import adjoint, identity_like, matmul
+from dro_optax.linalg.arrays import adjoint, identity_like, matmul, outer
 from dro_optax.linalg.blocks import Triangle
 
 # This many rows are eliminated one by one. XLA leaves narrower loops unvectorised.
-PANEL = 32
+PANEL = 64
 
 
 def inverse_cholesky(blocks: Triangle) -> Triangle:
-    """The lower triangular P with P·A·Pᴴ = I, for a stack of positive definite A."""
+    """The lower triangular P with P·A·Pᴴ = I, for a stack of positive definite A of norm near 1."""
     rest = [list(row) for row in blocks]
     lower: Triangle = [[] for _ in blocks]
     inverse: Triangle = []
     for j in range(len(blocks)):
         pivot = _invert_block(rest[j][j])
         for i in range(j + 1, len(blocks)):
-            lower[i].append(matmul(rest[i][j], adjoint(pivot)))
+            lower[i].append(outer(rest[i][j], pivot))
             for k in range(j + 1, i + 1):
-                rest[i][k] -= matmul(lower[i][j], adjoint(lower[k][j]))
+                rest[i][k] -= outer(lower[i][j], lower[k][j])
         sums = [sum(matmul(lower[j][k], inverse[k][i]) for k in range(i, j)) for i in range(j)]
         inverse.append([matmul(pivot, jnp.negative(total)) for total in sums] + [pivot])
     return inverse
@@ -45,8 +45,8 @@ def _invert_block(a: jax.Array) -> jax.Array:
     def add_panel(panel: jax.Array, inverse: jax.Array) -> jax.Array:
         start = panel * PANEL
         rows = _slice(a, start, PANEL, 1)
-        lower = matmul(rows, adjoint(inverse))  # Zero from `start` on, as those rows still are.
-        pivot = _eliminate(_slice(rows, start, PANEL, 2) - matmul(lower, adjoint(lower)))
+        lower = outer(rows, inverse)  # Zero from `start` on, as those rows still are.
+        pivot = _eliminate(_slice(rows, start, PANEL, 2) - outer(lower, lower))
         unit = _slice(identity_like(a), start, PANEL, 1)
         new_rows = matmul(pivot, unit - matmul(lower, inverse))
         return lax.dynamic_update_slice_in_dim(inverse, new_rows, start, 1)
@@ -55,24 +55,24 @@ def _invert_block(a: jax.Array) -> jax.Array:
 
 
 def _eliminate(a: jax.Array) -> jax.Array:
-    """Gaussian elimination turns [A, I] into [D·Lᴴ, L⁻¹], where A = L·D·Lᴴ."""
-    size = a.shape[-1]
+    """Gaussian elimination in place. With A = L·D·Lᴴ it leaves D on the diagonal and L⁻¹ below."""
+    index = jnp.arange(a.shape[-1], dtype=jnp.int32)
+    rows, columns = index[None, :, None], index[None, None, :]
 
-    # The next row and its multipliers are carried, so that the update can run in place.
+    # The next row and its multipliers are carried, so that the update is one fused pass.
     def with_pivot(table: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
         row = _slice(table, j, 1, 1)
-        multipliers = adjoint(row[..., :size] / _slice(row, j, 1, 2))
-        below = lax.broadcasted_iota(j.dtype, multipliers.shape, 1) > j
-        return table, row, jnp.where(below, multipliers, 0)
+        multipliers = jnp.where(rows > j, adjoint(row / _slice(row, j, 1, 2)), 0)
+        # The added one turns the column that is being cleared into the column of L⁻¹.
+        return table, row + (columns == j).astype(a.dtype), multipliers
 
     def clear_column(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         table, row, multipliers = carry
-        return with_pivot(table - multipliers * row, j + 1)
+        return with_pivot(table - multipliers * row, jnp.int32(j + 1))
 
-    start = with_pivot(jnp.concatenate([a, identity_like(a)], -1), jnp.int32(0))
-    table = lax.fori_loop(0, size - 1, clear_column, start)[0]
-    pivots = jnp.sum(table[..., :size] * identity_like(a), -1).real
-    return table[..., size:] * lax.rsqrt(pivots).astype(a.dtype)[..., None]
+    table = lax.fori_loop(0, len(index) - 1, clear_column, with_pivot(a, jnp.int32(0)))[0]
+    pivots = jnp.sum(table * identity_like(a), -1, keepdims=True).real
+    return jnp.where(rows > columns, table, identity_like(a)) * lax.rsqrt(pivots).astype(a.dtype)
 
 
 def _slice(x: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Array:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.arrays import matmul, nonzero, normalize, times
-from dro_optax.linalg.blocks import hermitian_product, join_hermitian, spans
+from dro_optax.linalg.arrays import adjoint, matmul, nonzero, normalize, times
+from dro_optax.linalg.blocks import join_hermitian, spans, triangle
 from dro_optax.linalg.coefficients import FLOOR, Quintic, minimax_quintics
 
 
@@ -84,10 +84,13 @@ def _gram_steps(x: jax.Array, quintics: list[Quintic], arithmetic: Arithmetic) -
 
 
 def _hermitian(a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:
+    """a·bᴴ, where that is known to be Hermitian."""
     size = a.shape[-2]
     cuts = spans(size, min(4, max(1, size // _BLOCK)), 128)
-    product = functools.partial(_product, arithmetic=arithmetic)
-    return join_hermitian(hermitian_product(a, b, cuts, product))
+    blocks = triangle(
+        len(cuts), lambda i, j: _product(a[:, cuts[i]], adjoint(b[:, cuts[j]]), arithmetic)
+    )
+    return join_hermitian(blocks)
 
 
 def _product(a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:

@@ -19,6 +19,7 @@ from dro_optax.linalg.arrays import (
     widen,
 )
 from dro_optax.linalg.batches import batch_limit, map_stack
+from dro_optax.linalg.meshes import keeping_sharding
 from dro_optax.linalg.newton_schulz import BFLOAT16, FLOAT16, newton_schulz
 from dro_optax.linalg.svd import exact_polar
 from dro_optax.linalg.zolotarev import zolotarev
@@ -87,11 +88,15 @@ def _polar(x: jax.Array, tolerance: float, method: Method | None) -> Polar:
         factor = _factor(matrices, tolerance, method)
         return Polar(factor.astype(x.dtype), scale * _norm(matrices, factor))
 
+    def decompose_all(start: Polar) -> Polar:
+        flat = Polar(start.factor.reshape(count, rows, columns), start.nuclear_norm.ravel())
+        factor, norms = map_stack(decompose, flat, None, batch_limit(rows * columns))
+        return Polar(factor.reshape(x.shape), norms.reshape(stack))
+
     *stack, rows, columns = x.shape
-    matrices = x.reshape(math.prod(stack), rows, columns)
-    norms = jnp.zeros(len(matrices), real_dtype(x.dtype))
-    factor, norms = map_stack(decompose, Polar(matrices, norms), None, batch_limit(rows * columns))
-    return Polar(factor.reshape(x.shape), norms.reshape(stack))
+    count = math.prod(stack)
+    start = Polar(x, jnp.zeros_like(inner(x, x), real_dtype(x.dtype)))
+    return keeping_sharding(decompose_all, start, start)
 
 
 @jax.custom_jvp

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
 from dro_optax.linalg.arrays import adjoint, as_inexact, matmul, nonzero, times, widen
+from dro_optax.linalg.meshes import keeping_sharding
 from dro_optax.steps.samples import matching_samples, rescaled_like
 
 Covariance = Literal["full", "diagonal"]
@@ -89,7 +90,8 @@ def scale_by_moment_set(
                 f"covariance='full' takes at most {_MOST_ROWS} rows of sample_grads, got "
                 f"{len(samples[0])}. Average them into microbatches, or use 'diagonal'."
             )
-        return (_shortest(updates, samples, gamma, covariance) if samples else updates), state
+        gradients = jax.tree.map(as_inexact, updates)
+        return (_shortest(gradients, samples, gamma, covariance) if samples else updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 
@@ -111,13 +113,17 @@ def _residuals(rows: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _shortest(updates: Any, samples: list[jax.Array], gamma: ArrayLike, covariance: str) -> Any:
-    gradients = list(map(as_inexact, jax.tree.leaves(updates)))
+    shifts = _full_shifts if covariance == "full" else _diagonal_shifts
+    return keeping_sharding(functools.partial(_shift, shifts), updates, updates, samples, gamma)
+
+
+def _shift(solve: Any, updates: Any, samples: list[jax.Array], gamma: ArrayLike) -> Any:
+    gradients = jax.tree.leaves(updates)
     residuals = [_residuals(_rows(x)) for x in rescaled_like(updates, samples)]
     # In units of the largest residual, no square leaves the floating-point range.
     unit = nonzero(jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in residuals]).max())
     residuals = [times(1 / unit, x) for x in residuals]
     means = [times(1 / unit, widen(x).ravel()) for x in gradients]
-    solve = _full_shifts if covariance == "full" else _diagonal_shifts
     shifts = solve(means, residuals, jnp.asarray(gamma, unit.dtype))
     leaves = [
         times(unit, mean - shift).reshape(x.shape).astype(x.dtype)

@@ -19,9 +19,10 @@ from jax.typing import ArrayLike
 from dro_optax._checks import check_number
 from dro_optax.linalg.arrays import nonzero
 from dro_optax.steps.averages import blend, newest_weight
-from dro_optax.steps.core import Radius, Rule, robust_step
+from dro_optax.steps.core import Radius, robust_step
 from dro_optax.steps.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
+from dro_optax.steps.step import Rule
 
 Pair = tuple[jax.Array, jax.Array]
 

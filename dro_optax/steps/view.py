@@ -58,6 +58,11 @@ class View:
     def fan_out(self) -> int:
         return math.prod(self._sizes(self.output))
 
+    @property
+    def shape_factor(self) -> float:
+        """Muon's factor, which gives a layer's outputs the same change at any aspect ratio."""
+        return math.sqrt(max(1, self.fan_out / max(1, self.fan_in)))
+
     def fold(self, x: jax.Array) -> jax.Array:
         rows, columns = (math.prod(self._sizes(group)) for group in self._groups[1:])
         return x.transpose(sum(self._groups, ())).reshape(*self.stack, rows, columns)

@@ -18,12 +18,12 @@ SCALES = np.array([1e-30, 1e-10, 1.0, 1e30])
 each_method = pytest.mark.parametrize(("method", "tolerance"), METHODS)
 
 
-def check_hard_matrices(shape, method, tolerance, dtype=np.float32, rounding=1e-5):
+def check_hard_matrices(shape, method, tolerance, dtype=np.float32, rounding=1e-5, scales=SCALES):
     matrices = hard_matrices(*shape, complex_=np.dtype(dtype).kind == "c")
-    x = (SCALES[:, None, None, None] * np.stack(list(matrices.values()))).astype(dtype)
+    x = (scales[:, None, None, None] * np.stack(list(matrices.values()))).astype(dtype)
     factors, norms = map(np.asarray, dro.polar(x, tolerance=tolerance, method=method))
     assert factors.dtype == dtype
-    for scale in range(len(SCALES)):
+    for scale in range(len(scales)):
         for name, matrix, factor in zip(matrices, x[scale], factors[scale], strict=True):
             assert_contract(matrix, factor, tolerance, rounding=rounding, name=name)
     pairing = np.sum(x.astype(np.complex128).conj() * factors, (-2, -1)).real
@@ -31,14 +31,18 @@ def check_hard_matrices(shape, method, tolerance, dtype=np.float32, rounding=1e-
 
 
 @each_method
-@pytest.mark.parametrize("shape", [(5, 7), (97, 37), (141, 163)])
+@pytest.mark.parametrize("shape", [(5, 7), (131, 67)])
 def test_contract(method, tolerance, shape):
     check_hard_matrices(shape, method, tolerance)
 
 
+def test_contract_with_blocks_of_several_panels():
+    check_hard_matrices((331, 340), "zolotarev", 0.05, scales=np.ones(1))
+
+
 @each_method
 def test_complex_contract(method, tolerance):
-    check_hard_matrices((71, 35), method, tolerance, np.complex64)
+    check_hard_matrices((91, 67), method, tolerance, np.complex64)
 
 
 @pytest.mark.parametrize("method", ["zolotarev", "newton_schulz"])
@@ -73,6 +77,16 @@ def test_contract_in_16_bit_arithmetic(arithmetic, stray, shape, monkeypatch):
         for name, matrix, result in zip(matrices, x, rounded(scale * x), strict=True):
             assert_contract(matrix, result, 0.05, stray=stray, name=name)
     assert not np.any(rounded(0 * x))
+
+
+@pytest.mark.parametrize("shape", [(4, 50_001), (64, 2048)])
+def test_rank_one_with_entries_of_one_size(shape):
+    """The rounding of these matrices' long sums does not cancel."""
+    rng = np.random.default_rng(0)
+    heights = rng.uniform(0.3, 1, (30, 2, 1)).repeat(shape[0] // 2, 1)
+    x = heights * rng.choice([-1.0, 1.0], (30, 1, shape[1]))
+    errors = dro.polar(x, tolerance=0.05).factor - x / np.linalg.norm(x, axis=(1, 2), keepdims=True)
+    assert np.linalg.norm(errors, axis=(1, 2)).max() <= 0.05
 
 
 @pytest.mark.parametrize("poles", [1, 2, 3])

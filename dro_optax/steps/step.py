@@ -1,0 +1,89 @@
+"""The arithmetic of one robust step on a batch of matrices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dro_optax.linalg.arrays import times, widen
+from dro_optax.steps.averages import average_variance, blend, newest_weight
+from dro_optax.steps.noise import Estimator, Observation
+from dro_optax.steps.norms import Norm
+from dro_optax.steps.state import Statistics
+
+Rule = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+"""(norm, radius, running norm, step) -> (length, running norm), as a `jax.tree_util.Partial`."""
+
+
+class Matrices(NamedTuple):
+    """A stack in progress. `values` are gradients, then directions, then updates."""
+
+    values: jax.Array
+    average: Any
+    statistics: jax.Array
+
+    def reshaped(self, reshape: Callable[[jax.Array], jax.Array]) -> "Matrices":
+        values, average = jax.tree.map(reshape, (self.values, self.average))
+        return Matrices(values, average, self.statistics)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Step:
+    """The options at one step. Its numbers are traced, so new values compile nothing."""
+
+    rule: Rule
+    radius: Any
+    momentum: ArrayLike
+    gain: ArrayLike
+    number: jax.Array
+    nesterov: bool = field(metadata={"static": True})
+    norm: Norm = field(metadata={"static": True})
+    joint: bool = field(metadata={"static": True})
+    shape_factor: bool = field(metadata={"static": True})
+
+    def measure(self, matrices: Matrices, samples: Any) -> Matrices:
+        """Advances the momentum, and finds its direction, norm and radius."""
+        values, average, packed = matrices
+        statistics = Statistics.unpack(packed)
+        gradient = widen(values)
+        old = gradient if average is None else average.astype(gradient.dtype)
+        dtype = packed.dtype
+        share = weight = newest_weight(self.momentum, self.number).astype(dtype)
+        if self.nesterov:  # The average as it would be if this gradient came once more.
+            share += (1 - weight) * newest_weight(self.momentum, self.number + 1).astype(dtype)
+        direction, size = self.norm.decompose(blend(old, gradient, share))
+
+        if isinstance(self.radius, Estimator):
+            variance = average_variance(self.momentum, jnp.maximum(self.number - 1, 1))
+            seen = Observation(gradient, old, variance, samples, self.number)
+            error, ratio = self.radius.error(seen, self.norm, statistics.norm_ratio)
+            # Independent errors add in squares.
+            radius, carried = (
+                jnp.hypot((1 - part) * statistics.momentum_error, part * error)
+                for part in (share, weight)
+            )
+            statistics = statistics._replace(momentum_error=carried, norm_ratio=ratio)
+        else:
+            radius = jnp.full_like(size, self.radius)
+        if average is not None:
+            average = blend(old, gradient, weight).astype(average.dtype)
+        statistics = statistics._replace(norm=size, radius=radius)
+        return Matrices(direction, average, statistics.pack())
+
+    def stretch(self, matrices: Matrices, factor: float, totals: Any = None) -> Matrices:
+        """Gives the directions their length, from their own norm and radius or from `totals`."""
+        direction, average, packed = matrices
+        statistics = Statistics.unpack(packed)
+        size, radius = totals or (statistics.norm, statistics.radius)
+        length, running = (
+            jnp.broadcast_to(x, statistics.norm.shape).astype(packed.dtype)
+            for x in self.rule(size, radius, statistics.running_norm, self.number)
+        )
+        gain = factor * jnp.asarray(self.gain, length.dtype)
+        values = times(gain * length, widen(direction))
+        statistics = statistics._replace(length=length, running_norm=running)
+        return Matrices(values, average, statistics.pack())

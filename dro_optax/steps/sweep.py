@@ -1,0 +1,84 @@
+"""Takes a step on every leaf of a tree, compiling it once for each kind of matrix."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dro_optax.linalg.batches import batch_limit, map_list, map_stack
+from dro_optax.linalg.meshes import keeping_sharding
+from dro_optax.steps.noise import Estimator
+from dro_optax.steps.state import Statistics
+from dro_optax.steps.step import Matrices, Step
+from dro_optax.steps.view import View
+
+Stage = Callable[[Matrices, Any, float], Matrices]
+"""(matrices, their samples, their shape factor) -> matrices"""
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def sweep(
+    views: tuple[View, ...], step: Step, leaves: list[Matrices], samples: list[Any]
+) -> list[Matrices]:
+    return keeping_sharding(functools.partial(_sweep, views), leaves, step, leaves, samples)
+
+
+def _sweep(
+    views: tuple[View, ...], step: Step, leaves: list[Matrices], samples: list[Any]
+) -> list[Matrices]:
+    stacks = [leaf.reshaped(view.fold) for view, leaf in zip(views, leaves, strict=True)]
+    samples = [
+        rows if rows is None else jax.vmap(view.fold, out_axes=-3)(rows)
+        for view, rows in zip(views, samples, strict=True)
+    ]
+    factors = [view.shape_factor if step.shape_factor else 1.0 for view in views]
+
+    def each(stage: Stage) -> list[Matrices]:
+        return _map_alike(stage, stacks, samples, factors)
+
+    if step.joint:
+        stacks = each(lambda batch, rows, _: step.measure(batch, rows))
+        sums = Statistics.total([stack.statistics for stack in stacks])
+        radius = sums.radius if isinstance(step.radius, Estimator) else step.radius
+        totals = sums.norm, jnp.asarray(radius, sums.norm.dtype)
+        stacks = each(lambda batch, _, factor: step.stretch(batch, factor, totals))
+    else:
+        stacks = each(lambda batch, rows, factor: step.stretch(step.measure(batch, rows), factor))
+    return [stack.reshaped(view.unfold) for view, stack in zip(views, stacks, strict=True)]
+
+
+def _map_alike(
+    stage: Stage, stacks: list[Matrices], samples: list[Any], factors: list[float]
+) -> list[Matrices]:
+    kinds = defaultdict(list)
+    for index, (stack, factor) in enumerate(zip(stacks, factors, strict=True)):
+        types = tuple((x.shape, x.dtype) for x in jax.tree.leaves((stack, samples[index])))
+        kinds[types, factor].append(index)
+
+    results: dict[int, Matrices] = {}
+    for (_, factor), indices in kinds.items():
+        alike = map_list(
+            functools.partial(_run_in_batches, stage, factor),
+            [stacks[index] for index in indices],
+            [samples[index] for index in indices],
+            batch_limit(stacks[indices[0]].values.size),
+        )
+        results.update(zip(indices, alike, strict=True))
+    return [results[index] for index in range(len(stacks))]
+
+
+def _run_in_batches(stage: Stage, factor: float, stack: Matrices, samples: Any) -> Matrices:
+    def run(batch: Matrices, samples: Any) -> Matrices:
+        result = stage(batch, samples, factor)
+        return result._replace(values=result.values.astype(batch.values.dtype))
+
+    *leading, rows, columns = stack.values.shape
+    flat, samples = jax.tree.map(
+        lambda x: x.reshape(math.prod(leading), *x.shape[len(leading) :]), (stack, samples)
+    )
+    result = map_stack(run, flat, samples, batch_limit(rows * columns))
+    return jax.tree.map(lambda new, old: new.reshape(old.shape), result, stack)
