@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_ndtr, logsumexp
 
 # φ(T): the mean over rows of T·log E exp(loss/T).
@@ -84,3 +84,22 @@ def quadratic(x: np.ndarray, curvatures: np.ndarray, variance: float) -> SoftMea
         return np.mean(x**2 @ (curvatures / slack)) / 2 - t / 2 * np.log(slack).sum()
 
     return phi
+
+
+def regression_objective(theta, x, y, epsilon: float, multiplier: float) -> float:
+    """Least squares at a fixed multiplier, where every column of x is noised."""
+    theta, temperature = np.asarray(theta, np.float64), multiplier * epsilon
+    variance = epsilon * theta @ theta
+    return (
+        least_squares(x @ theta - y, variance)(temperature)
+        if 2 * variance < temperature
+        else np.inf
+    )
+
+
+def regression_optimum(x, y, epsilon: float, multiplier: float) -> float:
+    with np.errstate(invalid="ignore"):
+        start = np.zeros(x.shape[1])
+        return minimize(
+            regression_objective, start, (x, y, epsilon, multiplier), "Powell", tol=1e-10
+        ).fun

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from benchmarks import exact
 
@@ -53,3 +54,23 @@ def ridge_problems(width: int, rows: int = 16) -> dict[str, Problem]:
             lambda u: newsvendor_loss(-4, u), 0 * x, theta, exact.newsvendor(-4, 0 * centres, 1)
         ),
     }
+
+
+def squared_loss(theta, x, y):
+    return (x @ theta - y) ** 2
+
+
+def mean_cvar_loss(params, returns):
+    """Its mean, at the best threshold, is the mean loss plus 10 times its CVaR at 20%."""
+    loss = -returns @ params["weights"]
+    return loss + 10 * (params["threshold"] + jnp.maximum(loss - params["threshold"], 0) / 0.2)
+
+
+def onto_simplex(params):
+    return params | {"weights": optax.projections.projection_simplex(params["weights"])}
+
+
+def asset_returns(rng: np.random.Generator, rows: int, assets: int) -> np.ndarray:
+    """Asset i returns a shared N(0, 0.02²) plus its own N(0.03i, (0.025i)²)."""
+    i = np.arange(1, assets + 1)
+    return rng.normal(0, 0.02, (rows, 1)) + rng.normal(0.03 * i, 0.025 * i, (rows, assets))

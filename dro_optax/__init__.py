@@ -8,8 +8,15 @@ from dro_optax.losses.kernels import Clipped, Gaussian, Kernel, Laplace
 from dro_optax.losses.multilevel import nested_expectation
 from dro_optax.losses.power_cost import PowerCost
 from dro_optax.losses.risk import sinkhorn_risk
-from dro_optax.losses.wasserstein import wasserstein_risk
+from dro_optax.losses.wasserstein import (
+    WassersteinWorstCase,
+    wasserstein_risk,
+    wasserstein_worst_case,
+)
 from dro_optax.losses.worst_case import WorstCase, worst_case
+from dro_optax.solving.balls import KL, SampleAverage, Wasserstein
+from dro_optax.solving.cross_validation import CrossValidation, cross_validate
+from dro_optax.solving.solve import Solution, solve
 from dro_optax.steps.certified import certified_descent
 from dro_optax.steps.drosd import drosd
 from dro_optax.steps.layout import Layout
@@ -21,8 +28,10 @@ from dro_optax.steps.state import StepInfo, step_info
 from dro_optax.steps.view import MatrixAxes
 
 __all__ = [
+    "KL",
     "L1",
     "Clipped",
+    "CrossValidation",
     "Frobenius",
     "Gaussian",
     "GradientNoise",
@@ -37,11 +46,16 @@ __all__ = [
     "Nuclear",
     "Polar",
     "PowerCost",
+    "SampleAverage",
     "Schatten",
+    "Solution",
     "StepInfo",
+    "Wasserstein",
+    "WassersteinWorstCase",
     "WorstCase",
     "adversarial_risk",
     "certified_descent",
+    "cross_validate",
     "drosd",
     "kl_loss",
     "moment_set_value",
@@ -54,7 +68,9 @@ __all__ = [
     "scale_by_wasserstein",
     "sinkhorn_loss",
     "sinkhorn_risk",
+    "solve",
     "step_info",
     "wasserstein_risk",
+    "wasserstein_worst_case",
     "worst_case",
 ]

@@ -62,6 +62,11 @@ def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
     top = fixed.max(-1, keepdims=True, where=counts, initial=-jnp.inf)
     spread = top - fixed.min(-1, keepdims=True, where=counts, initial=jnp.inf)
     gaps = atoms.losses - top
+    # XLA may compute a loss twice, with and without a fused multiply-add. A low temperature would
+    # blow that rounding up, so the top's gap is set to exactly zero, with its gradient kept.
+    candidates = fixed if counts is None else jnp.where(counts, fixed, -jnp.inf)
+    is_top = jnp.arange(gaps.shape[-1])[None] == candidates.argmax(-1, keepdims=True)
+    gaps -= stop_gradient(jnp.where(is_top | (gaps > 0), gaps, 0))
     if counts is not None:
         gaps = jnp.where(counts, gaps, 0)
     return top, spread, gaps / jnp.where(spread > 0, spread, 1)

@@ -51,17 +51,19 @@ def _draw(
     count = extra + copies * count
 
     # One call serves all three needs, because each call to the generator is compiled anew.
-    sizes = np.cumsum([num_sets * count * width, rows * copies, rows * sign_words])
+    sizes = np.cumsum([num_sets * count * width, copies, rows * sign_words])
     normals, uniforms, words = jnp.split(
         jax.random.bits(key, (int(sizes[-1]),), jnp.uint32), sizes[:-1]
     )
+    # Golden-ratio steps leave each row's number uniform, and spread the rows' numbers evenly.
+    uniforms = uniforms[None] + jnp.arange(rows, dtype=jnp.uint32)[:, None] * np.uint32(0x9E3779B9)
     normals, uniforms = (((bits >> 9).astype(dtype) + 0.5) / 2**23 for bits in (normals, uniforms))
     # XLA would evaluate erf_inv again for every row that shares a set, but it stores a quotient.
     halves = jnp.where(normals < 0.5, -(0.5**0.5), 0.5**0.5).astype(dtype)
     sets = (jax.lax.erf_inv(jnp.abs(2 * normals - 1)) / halves).reshape(num_sets, count, width)
     flips = words.reshape(rows, sign_words, 1) >> jnp.arange(32, dtype=jnp.uint32)[None, None]
     signs = 1 / (1 - 2 * (flips & 1).reshape(rows, 32 * sign_words)[:, :width].astype(dtype))
-    return Draws(sets, signs if sign_words else None), uniforms.reshape(rows, copies)
+    return Draws(sets, signs if sign_words else None), uniforms
 
 
 @functools.partial(jax.jit, static_argnames="rows")

@@ -32,6 +32,15 @@ _ZOOM = [-1, -0.5, 0, 0.5, 1]
 _MAX_CUTS = 200
 
 
+class WassersteinWorstCase(NamedTuple):
+    """The result of `wasserstein_worst_case`. Each of the n rows goes to at most two places."""
+
+    value: Array
+    multiplier: Array  # λ
+    samples: PyTree  # like x, with leaves [n, 2, ...]
+    weights: Array  # [n, 2], summing to one
+
+
 class _Plan(NamedTuple):
     """Each row is split between two of its probes, with the same share for all rows."""
 
@@ -166,8 +175,8 @@ def moves_in_box(lower: PyTree, upper: PyTree) -> Kernel:
 
 def wasserstein_dual(
     landscape: Landscape, p: ArrayLike, radius: ArrayLike, multiplier: ArrayLike | None, rounds: int
-) -> tuple[Array, Array]:
-    """The risk and λ, on a landscape made with `moves_in_box`."""
+) -> WassersteinWorstCase:
+    """The worst case on a landscape made with `moves_in_box`."""
     batch = landscape.batch
     p = as_scalar("p", p, batch.dtype, at_least=1, at_most=2)
     radius = as_scalar("radius", radius, batch.dtype, at_least=0, below=jnp.inf)
@@ -213,7 +222,8 @@ def wasserstein_dual(
     is_infinite = _outgrows_cost(problem, losses[:, : problem.wide.shape[1]]) & (
         multiplier < jnp.inf
     )
-    return value + jnp.where(is_infinite, jnp.inf, 0), multiplier
+    value += jnp.where(is_infinite, jnp.inf, 0)
+    return WassersteinWorstCase(value, multiplier, landscape.points(line(direction, moves)), masses)
 
 
 def wasserstein_risk(
@@ -251,4 +261,22 @@ def wasserstein_risk(
     check_count("rounds", rounds, 1, 1000)
     batch = make_batch(x, y, where, weights)
     landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
-    return wasserstein_dual(landscape, p, radius, multiplier, rounds)[0]
+    return wasserstein_dual(landscape, p, radius, multiplier, rounds).value
+
+
+def wasserstein_worst_case(
+    loss_fn: LossFn,
+    x: PyTree,
+    y: PyTree = None,
+    *,
+    p: ArrayLike = 2.0,
+    radius: ArrayLike = 0.0,
+    multiplier: ArrayLike | None = None,
+    lower: PyTree = None,
+    upper: PyTree = None,
+    weights: ArrayLike | None = None,
+) -> WassersteinWorstCase:
+    """The value of `wasserstein_risk` for the same arguments, with λ and where the rows went."""
+    batch = make_batch(x, y, weights=weights)
+    landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), None, None)
+    return wasserstein_dual(landscape, p, radius, multiplier, DEFAULT_ROUNDS)

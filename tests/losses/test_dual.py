@@ -78,6 +78,11 @@ def test_the_value_shifts_and_scales_with_the_losses(shift, scale):
     assert_allclose(fixed(moved, scale), shift + scale * fixed(LOSSES, 1.0), rtol=1e-6)
 
 
+def test_losses_that_the_compiler_recomputes_with_other_rounding():
+    value = jax.jit(lambda residuals: fixed(residuals * residuals, 0.0))(LOSSES)
+    assert_allclose(value, (LOSSES**2).max(1).mean(), rtol=1e-6)
+
+
 def test_constant_losses():
     value, gradient = jax.value_and_grad(solved)(np.full((4, 8), 3.0))
     assert_allclose(value, 3)

@@ -89,13 +89,14 @@ def test_wasserstein_is_infinite_where_the_loss_outgrows_the_cost():
 
 
 def test_wasserstein_in_a_box_cannot_do_worse_than_no_demand():
-    def value(radius):
+    def examine(radius):
         loss = functools.partial(newsvendor_loss, 1.0)
-        return dro.wasserstein_risk(loss, [0.5, 2.0], p=1, radius=radius, lower=0.0)
+        return dro.wasserstein_worst_case(loss, [0.5, 2.0], p=1, radius=radius, lower=0.0)
 
     # First 0.5 falls to zero at 7 a unit, then 2 falls to zero at 3.5 a unit.
-    values = jax.jit(jax.vmap(value))(jnp.array([0.1, 0.75, 10]))
-    assert_allclose(values, [-0.25 + 0.7, 1.5 + 1.75, 5], rtol=5e-3)
+    worst = jax.jit(jax.vmap(examine))(jnp.array([0.1, 0.75, 10]))
+    assert_allclose(worst.value, [-0.25 + 0.7, 1.5 + 1.75, 5], rtol=5e-3)
+    assert_allclose((worst.weights * worst.samples).sum((1, 2)), [1.15, 0.5, 0], atol=0.01)
 
 
 @pytest.mark.parametrize("temperature", [1e-3, 0.1, 1.0, 100.0])

@@ -1,0 +1,35 @@
+"""The ambiguity sets that `solve` takes in place of a kernel, to fit the baselines."""
+
+import dataclasses
+
+from jax.typing import ArrayLike
+
+from dro_optax._checks import check_number
+from dro_optax.losses.batch import PyTree
+from dro_optax.losses.kernels import Kernel, Strategy
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleAverage(Strategy):
+    """No ambiguity: the mean loss on the data."""
+
+
+@dataclasses.dataclass(frozen=True)
+class KL(Strategy):
+    """Reweightings of the rows within `radius` nats, as in `kl_loss`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Wasserstein(Strategy):
+    """Distributions within p-Wasserstein distance `radius`, as in `wasserstein_risk`."""
+
+    p: ArrayLike = 2.0
+    _: dataclasses.KW_ONLY
+    lower: PyTree = None
+    upper: PyTree = None
+
+    def __post_init__(self) -> None:
+        check_number("p", self.p, at_least=1, at_most=2)
+
+
+Ball = Kernel | SampleAverage | KL | Wasserstein
