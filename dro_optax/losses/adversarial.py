@@ -17,6 +17,7 @@ from dro_optax.losses.batch import (
     LossFn,
     PyTree,
     as_scalar,
+    check_count,
     length_and_direction,
     make_batch,
     take_rows,
@@ -25,7 +26,6 @@ from dro_optax.losses.dual import Atoms, mixture_log_ratio, tilt
 from dro_optax.losses.estimators import MAX_SAMPLES
 from dro_optax.losses.kernels import box, check_inside_box
 from dro_optax.losses.landscape import map_rows, repeat, rows_per_chunk
-from dro_optax.losses.multilevel import check_count
 
 _STRONGEST_PULL = 1e12
 

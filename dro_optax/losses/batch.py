@@ -39,6 +39,11 @@ def as_floats(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.astype(float if is_wide else jnp.float32), tree)
 
 
+def check_count(name: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int | np.integer) or not least <= value <= most:
+        raise ValueError(f"{name} must be a static integer from {least} to {most}, got {value!r}.")
+
+
 def as_scalar(name: str, value: ArrayLike, dtype: Any, **bounds: float) -> Array:
     """Checks an option. A traced negative one cannot raise, so it becomes NaN."""
     check_number(name, value, **bounds)

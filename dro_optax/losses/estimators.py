@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dro_optax.losses.batch import take_rows
+from dro_optax.losses.batch import check_count, take_rows
 from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, find_temperature, tilt
 from dro_optax.losses.landscape import Draws, Landscape
-from dro_optax.losses.multilevel import MAX_LEVEL, check_count, nested_expectation
+from dro_optax.losses.multilevel import MAX_LEVEL, nested_expectation
 from dro_optax.losses.proposal import (
     draw_from,
     fit_proposal,

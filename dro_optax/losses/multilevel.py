@@ -8,14 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import PyTree, as_arrays, as_masses, normalize, take_rows
+from dro_optax.losses.batch import PyTree, as_arrays, as_masses, check_count, normalize, take_rows
 
 MAX_LEVEL = 16
-
-
-def check_count(name: str, value: int, least: int, most: int) -> None:
-    if not isinstance(value, int | np.integer) or not least <= value <= most:
-        raise ValueError(f"{name} must be a static integer from {least} to {most}, got {value!r}.")
 
 
 def nested_expectation(

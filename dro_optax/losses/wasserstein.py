@@ -17,13 +17,13 @@ from dro_optax.losses.batch import (
     LossFn,
     PyTree,
     as_scalar,
+    check_count,
     length_and_direction,
     make_batch,
 )
 from dro_optax.losses.dual import budget_price
 from dro_optax.losses.kernels import Clipped, Gaussian, Kernel
 from dro_optax.losses.landscape import Draws, Landscape, borrow_direction, make_landscape, repeat
-from dro_optax.losses.multilevel import check_count
 
 DEFAULT_ROUNDS = 10
 _NEAR_STEPS = [3.0**power for power in range(-1, 6)]

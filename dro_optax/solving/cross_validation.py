@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import LossFn, PyTree, make_batch, take_rows
+from dro_optax.losses.batch import LossFn, PyTree, check_count, make_batch, take_rows
 from dro_optax.losses.estimators import Estimator
 from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.multilevel import check_count
 from dro_optax.solving import full_batch
 from dro_optax.solving.balls import Ball
 from dro_optax.solving.lbfgs import Point, Status

@@ -11,10 +11,9 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import LossFn, PyTree
+from dro_optax.losses.batch import LossFn, PyTree, check_count
 from dro_optax.losses.estimators import Estimator
 from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.multilevel import check_count
 from dro_optax.losses.risk import DEFAULT_ESTIMATOR
 from dro_optax.solving import full_batch
 from dro_optax.solving.balls import Ball
