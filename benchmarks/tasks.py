@@ -113,8 +113,8 @@ HARD_TASKS = {
     "label noise": TASKS["MLP, batch 32"]._replace(data=mislabelled_clothes),
 }
 
-# Two 512 × 512 matrices and 64 rows: the optimizer takes most of each step.
-WIDE_TASK = Task(Perceptron(512), clothes, 64, 150)
+# Two 768 × 768 matrices and 64 rows: the optimizer takes most of each step.
+WIDE_TASK = Task(Perceptron(768), clothes, 64, 40)
 
 
 def cross_entropy(model, params, inputs, labels):
@@ -122,7 +122,7 @@ def cross_entropy(model, params, inputs, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def trainer(task: Task, optimizer: Callable, microbatches: int = 0) -> Callable:
+def trainer(task: Task, optimizer: Callable) -> Callable:
     """`train(seed, steps, **options)` -> validation loss, with `optimizer(schedule, **options)`.
 
     All of its arguments are traced, so one compilation serves a whole grid.
@@ -142,16 +142,10 @@ def trainer(task: Task, optimizer: Callable, microbatches: int = 0) -> Callable:
             params, state = carry
             key = jax.random.fold_in(shuffle, index)
             rows = jax.random.randint(key, (task.batch,), 0, len(training[0]))
-            samples = None
-            if microbatches:
-                parts = (part[rows.reshape(microbatches, -1)] for part in training)
-                samples = jax.vmap(jax.grad(loss), (None, 0, 0))(params, *parts)
-                grads = jax.tree.map(lambda x: x.mean(0), samples)
-            else:
-                grads = jax.grad(loss)(params, *(part[rows] for part in training))
+            grads = jax.grad(loss)(params, *(part[rows] for part in training))
             if task.spoil:
                 grads = task.spoil(jax.random.fold_in(spoil, index), grads)
-            updates, state = tx.update(grads, state, params, sample_grads=samples)
+            updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
         return loss(jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0], *validation)

@@ -47,11 +47,6 @@ def drosd(**options):
     )
 
 
-def moment_set(rate, momentum):
-    average = optax.ema(momentum)
-    return optax.chain(dro.scale_by_moment_set(1 / 4), average, optax.scale_by_learning_rate(rate))
-
-
 # Each with the rate that its search starts from.
 OPTIMIZERS = {
     "AdamW": (on_hidden_matrices(optax.adamw), 0.005),
@@ -61,7 +56,6 @@ OPTIMIZERS = {
     "drosd, GradientNoise": (drosd(radius=dro.GradientNoise()), 0.08),
     "wasserstein": (rule(dro.scale_by_wasserstein), 0.08),
     "shrinkage, GradientNoise": (rule(dro.scale_by_shrinkage, dro.GradientNoise(), 0.5), 0.16),
-    "moment set": (on_hidden_matrices(moment_set), 0.64),
 }
 
 
@@ -75,8 +69,7 @@ class Runs:
 
     @functools.cached_property
     def train(self):
-        microbatches = 4 * (self.optimizer == "moment set")
-        return trainer(self.task, OPTIMIZERS[self.optimizer][0], microbatches)
+        return trainer(self.task, OPTIMIZERS[self.optimizer][0])
 
     def loss(self, rate, momentum, rest_rate, seed=0, steps=None):
         steps = steps or self.task.steps

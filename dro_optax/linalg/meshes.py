@@ -51,7 +51,7 @@ def keeping_sharding(function: Callable[..., Any], like: Any, *arguments: Any) -
     # The selection changes nothing, since a NaN that goes in always comes out.
     def follow(old: jax.Array, new: jax.Array) -> jax.Array:
         whole = lax.with_sharding_constraint(new, jax.NamedSharding(mesh, PartitionSpec()))
-        return jnp.where(jnp.isnan(old), old, whole)
+        return jnp.where(jnp.isnan(old), jnp.nan, whole)
 
     return jax.tree.map(follow, like, function(*arguments))
 

@@ -24,7 +24,7 @@ def drosd(
     nesterov: bool = True,
     decay: ArrayLike = 0.99,
     p: ArrayLike = 2.0,
-    max_length: ArrayLike | None = 2.0,
+    max_length: ArrayLike | None = 1.0,
     joint: bool = False,
     weight_decay: ArrayLike = 0.0,
     weight_decay_mask: Any = None,
@@ -47,7 +47,7 @@ def drosd(
         nesterov: Whether both optimizers look one step ahead.
         decay: The decay of the norm's running mean.
         p: The length is raised to the power p − 1. Near one, every step is Muon's.
-        max_length: The cap on the length. Muon's length is always one.
+        max_length: The cap on the length. By default no step is longer than Muon's.
         joint: One length for all hidden matrices, from the sum of their norms.
         weight_decay: Decoupled decay of the hidden matrices, times the learning rate.
         weight_decay_mask: A tree of booleans, or a function giving one: where to decay.
@@ -79,11 +79,13 @@ def drosd(
     check_number("adam_betas", np.asarray(adam_betas), at_least=0, below=1)
 
     def decay_weights(rate: optax.ScalarOrSchedule, strength: ArrayLike) -> Any:
-        if is_zero(strength):
-            return optax.identity()
-        return optax.add_decayed_weights(
+        tx = optax.add_decayed_weights(
             lambda count: -value_at(rate, count) * value_at(strength, count), weight_decay_mask
         )
+        if not is_zero(strength):
+            return tx
+        # No parameters are needed, but the count runs, so a resumed run can switch decay on.
+        return tx._replace(update=lambda x, state, params=None: (x, tx.update(x, state, x)[1]))
 
     def label(params: Any) -> Any:
         labels = ["matrix" if view.is_matrix else "adam" for view in layout.views(params)]

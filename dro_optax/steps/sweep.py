@@ -24,7 +24,9 @@ Stage = Callable[[Matrices, Any, float], Matrices]
 def sweep(
     views: tuple[View, ...], step: Step, leaves: list[Matrices], samples: list[Any]
 ) -> list[Matrices]:
-    return keeping_sharding(functools.partial(_sweep, views), leaves, step, leaves, samples)
+    # The momentum arrives with the parameter's sharding. XLA is free to choose the gradient's.
+    like = [leaf if leaf.average is None else leaf._replace(values=leaf.average) for leaf in leaves]
+    return keeping_sharding(functools.partial(_sweep, views), like, step, leaves, samples)
 
 
 def _sweep(
