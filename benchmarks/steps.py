@@ -96,7 +96,11 @@ def torch_contender(shapes, float32=False):
 
     def step():
         # The optimizer has no option for its precision.
-        with mock.patch.object(torch.Tensor, "bfloat16", torch.clone) if float32 else nullcontext():
+        with (
+            mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
+            if float32
+            else nullcontext()
+        ):
             optimizer.step()
         if device == "cuda":
             torch.cuda.synchronize()

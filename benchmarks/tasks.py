@@ -114,7 +114,7 @@ HARD_TASKS = {
 }
 
 # Two 768 × 768 matrices and 64 rows: the optimizer takes most of each step.
-WIDE_TASK = Task(Perceptron(768), clothes, 64, 40)
+WIDE_TASK = Task(Perceptron(768), clothes, 64, 30)
 
 
 def cross_entropy(model, params, inputs, labels):
