@@ -14,7 +14,7 @@ from dro_optax.solving.objective import Ambiguity, Data, Objective
 
 _LEAST_STEPS_PER_ROUND = 100
 _PATIENCE = 4
-_MONITORED_ROWS = 4096
+MONITORED_ROWS = 4096
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")
@@ -69,7 +69,7 @@ def descend_on_minibatches(
     per_epoch = data.size // batch_size
     epochs_per_round = -(-_LEAST_STEPS_PER_ROUND // per_epoch)
     shuffler = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
-    monitored = jax.device_put(data.sample(_MONITORED_ROWS))
+    monitored = jax.device_put(data.sample(MONITORED_ROWS))
 
     def monitor(params: PyTree) -> float:
         return float(evaluate_risk(objective, params, key, monitored, ball)[0])

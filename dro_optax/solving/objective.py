@@ -40,9 +40,10 @@ class Data(NamedTuple):
         return len(self.weights)
 
     def sample(self, most: int = 256) -> "Data":
-        """At most so many rows that count, spread over the data."""
+        """At most so many rows that count, drawn at random."""
         rows = np.flatnonzero(np.asarray(self.weights))
-        rows = rows[:: -(-len(rows) // most)]
+        if len(rows) > most:
+            rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self)
 
 

@@ -18,7 +18,7 @@ from dro_optax.losses.risk import DEFAULT_ESTIMATOR
 from dro_optax.solving import full_batch
 from dro_optax.solving.balls import Ball
 from dro_optax.solving.lbfgs import Point, Status
-from dro_optax.solving.minibatch import descend_on_minibatches, evaluate_risk
+from dro_optax.solving.minibatch import MONITORED_ROWS, descend_on_minibatches, evaluate_risk
 from dro_optax.solving.objective import (
     Ambiguity,
     Data,
@@ -32,6 +32,7 @@ from dro_optax.solving.objective import (
 from dro_optax.solving.progress import progress_line
 
 MAX_LBFGS_STEPS = 1000
+_COPIES = 8
 _MAX_EPOCHS, _MAX_MINIBATCH_STEPS = 100, 20_000  # whichever is more
 
 
@@ -154,13 +155,19 @@ def solve(
                 objective, optimizer, params, key, data, ball, batch_size, most, not steps, show
             )
 
-    def fresh_risk(key: Array) -> tuple[Array, Array]:
-        if optimizer is None:  # the gradient is wasted, but its program is compiled already
-            return full_batch.evaluate(objective, fitted, key, data, ball)[0]
-        return evaluate_risk(objective, fitted, key, data, ball)
+    def fresh_estimate(data: Data, copies: int) -> tuple[float, float, float]:
+        def risk(key: Array) -> tuple[Array, Array]:
+            if optimizer is None:  # the gradient is wasted, but its program is compiled already
+                return full_batch.evaluate(objective, fitted, key, data, ball)[0]
+            return evaluate_risk(objective, fitted, key, data, ball)
 
-    copies = 1 if not isinstance(kernel, Kernel) else 8 if data.size <= 2**14 else 3
-    value, error, price = _fresh_estimate(fresh_risk, key, copies)
+        return _fresh_estimate(risk, key, copies if isinstance(kernel, Kernel) else 1)
+
+    if optimizer is None or data.size <= MONITORED_ROWS:
+        value, error, price = fresh_estimate(data, _COPIES)
+    else:  # one pass costs about an epoch, so the error is bounded by that of fewer rows
+        value, _, price = fresh_estimate(data, 1)
+        error = fresh_estimate(data.sample(MONITORED_ROWS), _COPIES)[1] * _COPIES**0.5
     if np.isnan(value) or value == -np.inf or status is Status.DIVERGED:
         value, status = np.nan, Status.DIVERGED
     elif (

@@ -166,6 +166,16 @@ def test_minibatches_with_drosd_and_the_linear_path():
     assert_allclose(reached, exact.regression_optimum(X, Y, 0.1, 1e4), rtol=0.01)
 
 
+def test_many_rows_are_all_counted_in_the_value():
+    x = np.arange(10_000) % 2
+    options = {"kernel": dro.Gaussian(0.01), "estimator": dro.MonteCarlo(4), "multiplier": 1e6}
+    solution = dro.solve(
+        lambda centre, z: (z - centre) ** 2, 0, KEY, x, optimizer=optax.sgd(0.01), **options
+    )
+    assert solution.converged
+    assert abs(solution.value - 0.26) < 4 * solution.standard_error < 0.01
+
+
 @pytest.mark.parametrize(("rate", "steps", "message"), [(10, None, "ran off"), (0.26, 20, "above")])
 def test_too_large_a_learning_rate_is_reported(rate, steps, message):
     with pytest.warns(RuntimeWarning, match=message):
