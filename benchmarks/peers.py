@@ -11,7 +11,7 @@ import torch
 from dro.neural_model import SinkhornNNDRO
 from skwdro.torch import robustify
 
-Objective = Callable[[], torch.Tensor]
+Objective = Callable[..., torch.Tensor]
 
 
 def as_tensor(array) -> torch.Tensor:
@@ -30,7 +30,7 @@ def dro_dual(model, loss, x, y, *, epsilon, multiplier, num_samples) -> Objectiv
     )
     peer.model, peer._compute_per_sample_loss = model, loss
     x, y = as_tensor(x), as_tensor(y)
-    return lambda: peer._sg_criterion(x, y)
+    return lambda rows=slice(None): peer._sg_criterion(x[rows], y[rows])
 
 
 class _Column(torch.nn.Module):
@@ -45,11 +45,14 @@ class _Column(torch.nn.Module):
         return self.loss(outputs, labels.reshape(-1).to(self.label_dtype))
 
 
-def skwdro_dual(model, loss, x, y, *, epsilon, multiplier, num_samples, share) -> Objective:
+def skwdro_dual(
+    model, loss, x, y, *, epsilon, multiplier, num_samples, share, is_fixed=False
+) -> Objective:
     """The same by `skwdro`, with its importance sampling unless `share` is zero.
 
     It computes T·log E exp((loss − μ‖z − x‖²)/T) over N(x, σ²I). Up to a known constant, that is
     our dual wherever 1/σ² + 2μ/T = 1/ε. `share` is the part of 1/ε that the cost term carries.
+    With `is_fixed` it draws its samples once, as its L-BFGS solver does.
     """
     x, y = as_tensor(x), as_tensor(y)
     labels = y.float()[:, None]
@@ -60,6 +63,7 @@ def skwdro_dual(model, loss, x, y, *, epsilon, multiplier, num_samples, share) -
         torch.tensor(1e-12),
         x,
         labels,
+        post_sample=not is_fixed,
         cost_spec="t-NC-2-2",
         n_samples=num_samples,
         epsilon=temperature,
@@ -68,7 +72,8 @@ def skwdro_dual(model, loss, x, y, *, epsilon, multiplier, num_samples, share) -
     )
     peer._lam.data.fill_(share * multiplier / 2)
     constant = -temperature * x.shape[1] / 2 * np.log(1 - share)
-    return lambda: peer(x, labels) + constant
+    samples = peer.generate_zetas() if is_fixed else ()
+    return lambda: peer(x, labels, *samples) + constant
 
 
 def with_gradient(model, objective: Objective) -> Callable[[], float]:
