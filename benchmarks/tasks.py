@@ -60,6 +60,7 @@ class Task(NamedTuple):
     batch: int
     steps: int
     decays: bool = True  # Whether the learning rate falls linearly to zero.
+    microbatches: int = 0  # If any, each is spoilt apart, and they go to `sample_grads`.
     spoil: Callable | None = None  # (key, gradient) -> what the optimizer sees
 
 
@@ -113,6 +114,8 @@ HARD_TASKS = {
     "label noise": TASKS["MLP, batch 32"]._replace(data=mislabelled_clothes),
 }
 
+SPLIT_TASK = TASKS["MLP, batch 512"]._replace(spoil=heavy_tailed_noise, microbatches=2)
+
 # Two 768 × 768 matrices and 64 rows: the optimizer takes most of each step.
 WIDE_TASK = Task(Perceptron(768), clothes, 64, 30)
 
@@ -138,14 +141,24 @@ def trainer(task: Task, optimizer: Callable) -> Callable:
         params = task.model.init(start, training[0][:1])
         tx = optimizer(lambda peak: lambda t: peak * (1 - task.decays * t / steps), **options)
 
+        def gradient(params, key, rows):
+            grads = jax.grad(loss)(params, *(part[rows] for part in training))
+            return task.spoil(key, grads) if task.spoil else grads
+
         def step(index, carry):
             params, state = carry
             key = jax.random.fold_in(shuffle, index)
             rows = jax.random.randint(key, (task.batch,), 0, len(training[0]))
-            grads = jax.grad(loss)(params, *(part[rows] for part in training))
-            if task.spoil:
-                grads = task.spoil(jax.random.fold_in(spoil, index), grads)
-            updates, state = tx.update(grads, state, params)
+            key, samples = jax.random.fold_in(spoil, index), None
+            if task.microbatches:
+                keys = jax.random.split(key, task.microbatches)
+                samples = jax.vmap(gradient, (None, 0, 0))(
+                    params, keys, rows.reshape(len(keys), -1)
+                )
+                grads = jax.tree.map(lambda x: x.mean(0), samples)
+            else:
+                grads = gradient(params, key, rows)
+            updates, state = tx.update(grads, state, params, sample_grads=samples)
             return optax.apply_updates(params, updates), state
 
         return loss(jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0], *validation)

@@ -11,7 +11,7 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.tasks import HARD_TASKS, TASKS, WIDE_TASK
+from benchmarks.tasks import HARD_TASKS, SPLIT_TASK, TASKS, WIDE_TASK
 from benchmarks.timing import describe_machine, median_seconds, print_table
 from benchmarks.tuning import FINAL_SEEDS, MOMENTA, Runs
 
@@ -104,6 +104,10 @@ def radius(folder):
     studies = [Study(folder, *item) for item in HARD_TASKS.items()]
     optimizers = ["Muon", "drosd", "drosd, GradientNoise"]
     print_table(["validation loss", *HARD_TASKS], loss_rows(studies, optimizers))
+    # At p = 2 the Wasserstein rule is the shrinkage rule with no radius.
+    split = Study(folder, "heavy-tailed microbatches", SPLIT_TASK)
+    optimizers = ["Muon", "wasserstein", "shrinkage, MicrobatchNoise"]
+    print_table(["validation loss", split.name], loss_rows([split], optimizers))
 
 
 def wall_time(folder):

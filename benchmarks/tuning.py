@@ -56,6 +56,10 @@ OPTIMIZERS = {
     "drosd, GradientNoise": (drosd(radius=dro.GradientNoise()), 0.08),
     "wasserstein": (rule(dro.scale_by_wasserstein), 0.08),
     "shrinkage, GradientNoise": (rule(dro.scale_by_shrinkage, dro.GradientNoise(), 0.5), 0.16),
+    "shrinkage, MicrobatchNoise": (
+        rule(dro.scale_by_shrinkage, dro.MicrobatchNoise(0.5), 0.5),
+        0.16,
+    ),
 }
 
 
