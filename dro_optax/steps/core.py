@@ -40,7 +40,11 @@ def robust_step(
     Scaling it here, not in a later transformation, lets XLA build each update where it ends up.
     """
     check_number("momentum", momentum, at_least=0, below=1)
-    if isinstance(radius, type) or not (isinstance(radius, Estimator) or callable(radius)):
+    if isinstance(radius, type):
+        raise TypeError(
+            f"radius must be an instance, such as {radius.__name__}(...), not the class."
+        )
+    if not (isinstance(radius, Estimator) or callable(radius)):
         check_number("radius", radius, at_least=0)
     if isinstance(norm, type) or not isinstance(norm, Norm):
         raise TypeError(f"norm must be a norm such as Nuclear() or Frobenius(), got {norm!r}.")

@@ -164,14 +164,13 @@ def _ridge(variances: jax.Array, loads: jax.Array, gamma: jax.Array) -> jax.Arra
     """
     loads = jnp.abs(loads) * lax.rsqrt(nonzero(gamma))
 
-    def rise(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def rise(carry: Any) -> Any:
         count, ridge, _ = carry
         terms = (loads / (variances + ridge)) ** 2
         total, slope = terms.sum(), jnp.sum(terms / (variances + ridge))
         step = jnp.maximum(total * (jnp.sqrt(total) - 1) / nonzero(slope), 0)
         return count + 1, ridge + step, step > 4 * jnp.finfo(ridge.dtype).eps * ridge
 
-    start: tuple[jax.Array, ...]
     start = jnp.int32(0), jnp.max(loads - variances, initial=0), jnp.bool(True)
     ridge = lax.while_loop(lambda x: x[2] & (x[0] < _MOST_NEWTON_STEPS), rise, start)[1]
     return jnp.where(gamma == 0, jnp.inf, ridge)
