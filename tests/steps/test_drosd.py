@@ -169,7 +169,8 @@ def test_step_info_merges_the_parts_of_a_partition():
 
 def test_gradient_through_the_optimizer():
     def loss(momentum):
-        tx = dro.drosd(1.0, momentum=momentum)
+        # The norm's gradient is defined as the factor, which a rough factor only approximates.
+        tx = dro.drosd(1.0, momentum=momentum, norm=dro.Nuclear(1e-4))
         return jnp.sum(run(tx, normal(3, 4), normal(3, 4, seed=1))[0] * normal(3, 4, seed=2))
 
     assert jax.grad(loss)(0.5) == pytest.approx(float(loss(0.51) - loss(0.49)) / 0.02, rel=0.01)
