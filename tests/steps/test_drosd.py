@@ -173,7 +173,14 @@ def test_gradient_through_the_optimizer():
         tx = dro.drosd(1.0, momentum=momentum, norm=dro.Nuclear(1e-4))
         return jnp.sum(run(tx, normal(3, 4), normal(3, 4, seed=1))[0] * normal(3, 4, seed=2))
 
-    assert jax.grad(loss)(0.5) == pytest.approx(float(loss(0.51) - loss(0.49)) / 0.02, rel=0.01)
+    def reference(momentum):
+        first, second = normal(3, 4).astype(float), normal(3, 4, seed=1)
+        factor, norm = polar64(np.average([first, second], 0, [momentum**2, momentum + 1]))
+        length = min(1, norm / np.average([polar64(first)[1], norm], weights=[0.99, 1]))
+        return -np.sqrt(4 / 3) * length * np.sum(factor * normal(3, 4, seed=2))
+
+    expected = (reference(0.5001) - reference(0.4999)) / 0.0002
+    assert float(jax.grad(loss)(0.5)) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("joint", [False, True])
