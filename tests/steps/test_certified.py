@@ -85,7 +85,10 @@ def test_every_step_keeps_the_guarantee(loss, radius):
     slopes = np.maximum(0.95 / 1.05 * gradient_norms(loss, iterates[:-1]) - radius, 0)
     decreases = -np.diff(jax.vmap(loss)(iterates))
     assert np.all(decreases >= states.certified_decrease - 3e-7)
-    assert np.all(decreases >= slopes**2 / (4 * states.found_smoothness) - 3e-7)
+    assert np.all((decreases >= slopes**2 / (4 * states.found_smoothness) - 3e-7)[moved])
+    # It rests only where the promised fall is within the loss's rounding.
+    rounding = 8 * np.finfo(np.float32).eps * loss(iterates[-1])
+    assert np.all(slopes[~moved] ** 2 / (8 * SMOOTHNESS) <= rounding)
     assert states.found_smoothness[moved].max() <= 2 * SMOOTHNESS
 
 
