@@ -43,6 +43,11 @@ def outer(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum("...ik,...jk->...ij", a, b.conj(), precision=lax.Precision.HIGHEST)
 
 
+def across(a: jax.Array, b: jax.Array) -> jax.Array:
+    """aᴴ·b, likewise."""
+    return jnp.einsum("...ki,...kj->...ij", a.conj(), b, precision=lax.Precision.HIGHEST)
+
+
 def inner(a: jax.Array, b: jax.Array) -> jax.Array:
     """The real inner product of each pair of matrices."""
     return jnp.sum((a.conj() * b).real, MATRIX_AXES)

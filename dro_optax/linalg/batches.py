@@ -20,7 +20,7 @@ def batch_limit(entries: int) -> int:
 
     A CPU wants a batch to stay in its cache; an accelerator wants few, large launches.
     """
-    budget = 2**17 if jax.default_backend() == "cpu" else 2**26
+    budget = 2**18 if jax.default_backend() == "cpu" else 2**26
     return max(1, budget // max(1, entries))
 
 

@@ -16,7 +16,10 @@ PANEL = 64
 
 
 def inverse_cholesky(blocks: Triangle) -> Triangle:
-    """The lower triangular P with P·A·Pᴴ = I, for a stack of positive definite A of norm near 1."""
+    """The lower triangular P with P·A·Pᴴ = I, for a stack of positive definite A of norm near 1.
+
+    Each block of P comes as its adjoint. All products then have the form a·bᴴ, XLA's fastest.
+    """
     rest = [list(row) for row in blocks]
     lower: Triangle = [[] for _ in blocks]
     inverse: Triangle = []
@@ -26,8 +29,8 @@ def inverse_cholesky(blocks: Triangle) -> Triangle:
             lower[i].append(outer(rest[i][j], pivot))
             for k in range(j + 1, i + 1):
                 rest[i][k] -= outer(lower[i][j], lower[k][j])
-        sums = [sum(matmul(lower[j][k], inverse[k][i]) for k in range(i, j)) for i in range(j)]
-        inverse.append([matmul(pivot, jnp.negative(total)) for total in sums] + [pivot])
+        sums = [sum(outer(inverse[k][i], lower[j][k]) for k in range(i, j)) for i in range(j)]
+        inverse.append([outer(jnp.asarray(total), -pivot) for total in sums] + [adjoint(pivot)])
     return inverse
 
 
@@ -41,15 +44,17 @@ def _invert_block(a: jax.Array) -> jax.Array:
         padded = jnp.pad(a, [(0, 0), (0, padding), (0, padding)])
         corner = jnp.diag(jnp.arange(size + padding) >= size).astype(a.dtype)
         return _invert_block(padded + corner[None])[:, :size, :size]
+    columns = jnp.arange(size, dtype=jnp.int32)[None, None]
 
-    def add_panel(panel: jax.Array, inverse: jax.Array) -> jax.Array:
+    # Finished rows hold P. Right of the diagonal, until used, they hold the adjoint of its inverse.
+    def add_panel(panel: jax.Array, table: jax.Array) -> jax.Array:
         start = panel * PANEL
-        rows = _slice(a, start, PANEL, 1)
-        lower = outer(rows, inverse)  # Zero from `start` on, as those rows still are.
-        pivot = _eliminate(_slice(rows, start, PANEL, 2) - outer(lower, lower))
-        unit = _slice(identity_like(a), start, PANEL, 1)
-        new_rows = matmul(pivot, unit - matmul(lower, inverse))
-        return lax.dynamic_update_slice_in_dim(inverse, new_rows, start, 1)
+        lower = adjoint(_slice(table, start, PANEL, 2))
+        rows = jnp.where(columns >= start, _slice(a, start, PANEL, 1), 0) - matmul(lower, table)
+        pivot = _eliminate(_slice(rows, start, PANEL, 2))
+        rows = lax.dynamic_update_slice_in_dim(rows, identity_like(pivot), start, 2)
+        table = lax.dynamic_update_slice_in_dim(table, jnp.zeros_like(lower.mT), start, 2)
+        return lax.dynamic_update_slice_in_dim(table, matmul(pivot, rows), start, 1)
 
     return lax.fori_loop(0, size // PANEL, add_panel, jnp.zeros_like(a))
 
@@ -62,16 +67,16 @@ def _eliminate(a: jax.Array) -> jax.Array:
     # The next row and its multipliers are carried, so that the update is one fused pass.
     def with_pivot(table: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
         row = _slice(table, j, 1, 1)
-        multipliers = jnp.where(rows > j, adjoint(row / _slice(row, j, 1, 2)), 0)
+        multipliers = jnp.where(columns > j, row, 0) / _slice(row, j, 1, 2)
         # The added one turns the column that is being cleared into the column of L⁻¹.
         return table, row + (columns == j).astype(a.dtype), multipliers
 
     def clear_column(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         table, row, multipliers = carry
-        return with_pivot(table - multipliers * row, jnp.int32(j + 1))
+        return with_pivot(table - adjoint(multipliers) * row, jnp.int32(j + 1))
 
     table = lax.fori_loop(0, len(index) - 1, clear_column, with_pivot(a, jnp.int32(0)))[0]
-    pivots = jnp.sum(table * identity_like(a), -1, keepdims=True).real
+    pivots = jnp.diagonal(table, axis1=1, axis2=2)[..., None].real
     return jnp.where(rows > columns, table, identity_like(a)) * lax.rsqrt(pivots).astype(a.dtype)
 
 

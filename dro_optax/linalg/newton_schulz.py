@@ -34,7 +34,9 @@ _LIFT = 256.0
 
 
 def newton_schulz(x: jax.Array, tolerance: float, arithmetic: Arithmetic = FULL) -> jax.Array:
-    """The approximate polar factors of a stack of wide matrices."""
+    """The approximate polar factors of `[count, rows, columns]`."""
+    if x.shape[1] > x.shape[2]:
+        return newton_schulz(x.mT, tolerance, arithmetic).mT
     if jnp.iscomplexobj(x) or tolerance < 3 * arithmetic.rounding:
         arithmetic = FULL
     error = min(tolerance - arithmetic.rounding, 0.95 * tolerance)
@@ -58,6 +60,8 @@ def newton_schulz(x: jax.Array, tolerance: float, arithmetic: Arithmetic = FULL)
 
 def polish(x: jax.Array, error: float, tolerance: float) -> jax.Array:
     """Brings singular values that are within `error` of 1 to within `tolerance`."""
+    if x.shape[1] > x.shape[2]:
+        return polish(x.mT, error, tolerance).mT
     for quintic in minimax_quintics(1 - error, 1 + error, 0.5 * tolerance, FULL.margin):
         x = _gram_steps(x, [quintic], FULL)
     return x

@@ -84,9 +84,9 @@ def check_method(tolerance: float, method: Method | None) -> None:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _polar(x: jax.Array, tolerance: float, method: Method | None) -> Polar:
     def decompose(batch: Polar, _: None) -> Polar:
-        scale, matrices = split_scale(widen(batch.factor))
-        factor = _factor(matrices, tolerance, method)
-        return Polar(factor.astype(x.dtype), scale * _norm(matrices, factor))
+        matrices = widen(batch.factor)
+        factor = _factor(split_scale(matrices)[1], tolerance, method)
+        return Polar(factor.astype(x.dtype), _norm(matrices, factor))
 
     def decompose_all(start: Polar) -> Polar:
         flat = Polar(start.factor.reshape(count, rows, columns), start.nuclear_norm.ravel())
@@ -114,8 +114,6 @@ def _factor(x: jax.Array, tolerance: float, method: Method | None) -> jax.Array:
         return normalize(x)[0]
     if method == "svd" or tolerance == 0:
         return exact_polar(x)
-    if rows > columns:
-        return _factor(x.mT, tolerance, method).mT
     if method == "zolotarev":
         return zolotarev(x, tolerance)
     return lax.platform_dependent(

@@ -53,9 +53,11 @@ class Step:
         old = gradient if average is None else average.astype(gradient.dtype)
         dtype = packed.dtype
         share = weight = newest_weight(self.momentum, self.number).astype(dtype)
+        ahead = new = blend(old, gradient, weight)
         if self.nesterov:  # The average as it would be if this gradient came once more.
-            share += (1 - weight) * newest_weight(self.momentum, self.number + 1).astype(dtype)
-        direction, size = self.norm.decompose(blend(old, gradient, share))
+            again = newest_weight(self.momentum, self.number + 1).astype(dtype)
+            ahead, share = blend(new, gradient, again), weight + (1 - weight) * again
+        direction, size = self.norm.decompose(ahead)
 
         if isinstance(self.radius, Estimator):
             variance = average_variance(self.momentum, jnp.maximum(self.number - 1, 1))
@@ -70,7 +72,7 @@ class Step:
         else:
             radius = jnp.full_like(size, self.radius)
         if average is not None:
-            average = blend(old, gradient, weight).astype(average.dtype)
+            average = new.astype(average.dtype)
         statistics = statistics._replace(norm=size, radius=radius)
         return Matrices(direction, average, statistics.pack())
 
