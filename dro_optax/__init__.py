@@ -2,12 +2,13 @@
 
 from dro_optax.linalg.polar import Polar, nuclear_norm, polar
 from dro_optax.losses.adversarial import adversarial_risk
-from dro_optax.losses.dual import kl_loss, sinkhorn_loss
 from dro_optax.losses.estimators import ImportanceSampling, MonteCarlo, Multilevel
-from dro_optax.losses.kernels import Clipped, Gaussian, Kernel, Laplace
+from dro_optax.losses.kernels import Clipped, Kernel
 from dro_optax.losses.multilevel import nested_expectation
 from dro_optax.losses.power_cost import PowerCost
+from dro_optax.losses.reweighting import kl_loss, sinkhorn_loss
 from dro_optax.losses.risk import sinkhorn_risk
+from dro_optax.losses.separable import Gaussian, Laplace
 from dro_optax.losses.wasserstein import (
     WassersteinWorstCase,
     wasserstein_risk,

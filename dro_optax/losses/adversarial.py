@@ -12,20 +12,21 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import (
-    Batch,
-    LossFn,
-    PyTree,
-    as_scalar,
-    check_count,
-    length_and_direction,
-    make_batch,
-    take_rows,
-)
+from dro_optax.losses.arrays import PyTree, length_and_direction
+from dro_optax.losses.batch import Batch, LossFn, make_batch
+from dro_optax.losses.boxes import box, check_inside_box
 from dro_optax.losses.dual import Atoms, mixture_log_ratio, tilt
-from dro_optax.losses.estimators import MAX_SAMPLES
-from dro_optax.losses.kernels import box, check_inside_box
-from dro_optax.losses.landscape import map_rows, repeat, rows_per_chunk
+from dro_optax.losses.inputs import (
+    MAX_SAMPLES,
+    as_scalar,
+    check_chunk_size,
+    check_count,
+    check_row_size,
+)
+from dro_optax.losses.loops import map_rows, repeat
+from dro_optax.losses.meshes import is_in_shard_map, on_any_mesh
+from dro_optax.losses.noise import row_keys
+from dro_optax.losses.rows import AxisName
 
 _STRONGEST_PULL = 1e12
 
@@ -116,6 +117,7 @@ def _opposite_edges(pull: Array, fallback: Array) -> Array:
     return _STRONGEST_PULL * jnp.hstack([heading, -heading])
 
 
+@on_any_mesh("x")
 def adversarial_risk(
     loss_fn: LossFn,
     key: Array,
@@ -131,6 +133,8 @@ def adversarial_risk(
     upper: PyTree = None,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: AxisName = None,
 ) -> Array:
     """mean_i τ·log E exp(loss(z, y_i)/τ), with z uniform on a ball around x_i.
 
@@ -156,19 +160,25 @@ def adversarial_risk(
         raise ValueError(f"order must be a static 2 or math.inf, got {order!r}.")
     check_count("num_samples", num_samples, 1, MAX_SAMPLES)
     check_count("search_steps", search_steps, 1, 64)
+    check_chunk_size(chunk_size)
     shape, pairs = (_Ball if order == 2 else _Cube), -(-num_samples // 4)
-    batch = make_batch(x, y, where, weights)
+    batch = make_batch(x, y, where, weights, axis_name)
+    check_row_size(num_samples, batch.width)
     check_inside_box(lower, upper, batch.x)
-    bounds = [bound[None, None] for bound in box(lower, upper, take_rows(batch.x, 0))]
+    bounds = [bound[None, None] for bound in box(lower, upper, batch.blank_row())]
     size = as_scalar("radius", radius, batch.dtype, at_least=0, below=math.inf)
     heat = as_scalar("temperature", temperature, batch.dtype, at_least=0)
 
-    def soft_maxima(batch: Batch, key: Array) -> Array:
+    def soft_maxima(chunk: tuple[Batch, Array]) -> Array:
+        batch, keys = chunk
+
         def losses(moves: Array) -> Array:
             points = jnp.clip(batch.flat()[:, None] + size * moves, *bounds)
             return batch.losses(loss_fn, batch.unflatten(points))
 
         def pull_at(moves: Array) -> Array:
+            if is_in_shard_map():  # it would sum the gradients for moves that devices share
+                moves += jnp.zeros_like(losses(moves), shape=())
             return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), heat)
 
         def climb(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -176,7 +186,9 @@ def adversarial_risk(
             return pull, pull
 
         width = batch.width + shape.extra_noise
-        noise = jax.random.normal(key, (batch.size, 1 + 2 * pairs, width), batch.dtype)
+        noise = jax.vmap(lambda key: jax.random.normal(key, (1 + 2 * pairs, width), batch.dtype))(
+            keys
+        )
         random = noise[:, :1, : batch.width]
         edges = _opposite_edges(pull_at(jnp.zeros_like(random)), random)
         pull = repeat(climb, search_steps, (jnp.zeros_like(edges), edges))[0] / (
@@ -189,12 +201,5 @@ def adversarial_risk(
         log_ratio = mixture_log_ratio(*(shape.log_density(pull[:, k, None], moves) for k in (0, 1)))
         return tilt(Atoms(losses(moves), log_ratio), heat).value
 
-    most = rows_per_chunk(4 * pairs, batch.width, None)
-    if batch.size <= most:
-        return jnp.sum(batch.weights * soft_maxima(batch, key))
-    values = map_rows(
-        lambda index: soft_maxima(take_rows(batch, index), jax.random.fold_in(key, index[0])),
-        batch.size,
-        most,
-    )
-    return jnp.sum(batch.weights * values)
+    rows, sizes = (batch, row_keys(key, batch.rows)), {"count": 4 * pairs, "width": batch.width}
+    return batch.rows.mean(map_rows(soft_maxima, rows, chunk_size=chunk_size, **sizes))

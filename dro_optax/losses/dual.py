@@ -1,7 +1,8 @@
 """The entropic dual T·η + mean T·log mean exp(loss/T), with temperature T and budget η."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import as_floats, as_masses, as_scalar, normalize
+from dro_optax.losses.inputs import as_scalar
+from dro_optax.losses.loops import repeat_while
+from dro_optax.losses.rows import Rows
 
 _MAX_NEWTON_STEPS = 64
 _LONGEST_LOG_STEP = 4.0
@@ -106,7 +109,7 @@ def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Arr
 @jax.jit
 def solve_temperature(
     parts: Sequence[Atoms],
-    weights: Array,
+    rows: Rows,
     budget: Array,
     start: Array,
     bounds: tuple[ArrayLike, ArrayLike] = (0.0, jnp.inf),
@@ -115,10 +118,10 @@ def solve_temperature(
 
     Newton's method on log divergence against log T, kept inside a shrinking bracket.
     """
-    parts, weights, budget, start, bounds = stop_gradient((parts, weights, budget, start, bounds))
-    eps = jnp.finfo(weights.dtype).eps
+    parts, rows, budget, start, bounds = stop_gradient((parts, rows, budget, start, bounds))
+    eps = jnp.finfo(rows.weights.dtype).eps
     prepared = [(part, *_gaps(part)) for part in parts]
-    spread = sum(jnp.max(each[2][:, 0], where=weights > 0, initial=0) for each in prepared)
+    spread = sum(rows.max(jnp.where(rows.weights > 0, each[2][:, 0], 0)) for each in prepared)
     unit = jnp.where(spread > 0, spread, 1)
     coldest = 2 * jnp.log(eps)
     low, high = (jnp.clip(jnp.log(bound / unit), coldest, -coldest) for bound in bounds)
@@ -126,8 +129,8 @@ def solve_temperature(
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         log_t, low, high, last_step, count = state
         tilts = [_tilt(*each, unit * jnp.exp(log_t)) for each in prepared]
-        divergence = sum(jnp.sum(weights * each.divergence) for each in tilts)
-        variance = sum(jnp.sum(weights * each.variance) for each in tilts)
+        divergence = rows.mean(reduce(jnp.add, (each.divergence for each in tilts)))
+        variance = rows.mean(reduce(jnp.add, (each.variance for each in tilts)))
         too_cold = divergence > budget
         low, high = jnp.where(too_cold, log_t, low), jnp.where(too_cold, high, log_t)
         miss = jnp.log(divergence / budget)
@@ -147,32 +150,32 @@ def solve_temperature(
     # Such a small divergence drowns in rounding, but there `start` is already accurate.
     is_tiny = budget < 100 * eps**1.5
     log_start = jnp.clip(jnp.log(jnp.where(start > 0, start, unit) / unit), low, high)
-    first_step = jnp.where(is_tiny, 0, jnp.inf).astype(weights.dtype)
+    first_step = jnp.where(is_tiny, 0, jnp.inf).astype(rows.weights.dtype)
     state: tuple[Array, ...] = log_start, low, high, first_step, jnp.array(0)
-    log_t = jax.lax.while_loop(is_moving, improve, state)[0]
+    log_t = repeat_while(is_moving, improve, state)[0]
     temperature = jnp.where(log_t < coldest + 1, 0, unit * jnp.exp(log_t))
     return jnp.where(budget == 0, jnp.inf, temperature)
 
 
-def gaussian_temperature(deviations: Array, weights: Array, budget: Array) -> Array:
+def gaussian_temperature(deviations: Array, rows: Rows, budget: Array) -> Array:
     """The solution if each row's loss were normal with this standard deviation."""
-    largest = jnp.maximum(deviations.max(), jnp.finfo(deviations.dtype).tiny)
-    typical = largest * jnp.sqrt(jnp.sum(weights * (deviations / largest) ** 2))
+    largest = jnp.maximum(rows.max(deviations), jnp.finfo(deviations.dtype).tiny)
+    typical = largest * jnp.sqrt(rows.mean((deviations / largest) ** 2))
     return jnp.where(budget > 0, typical / jnp.sqrt(2 * budget), jnp.inf)
 
 
 @jax.jit
-def find_temperature(atoms: Atoms, weights: Array, dual: Dual) -> Array:
+def find_temperature(atoms: Atoms, rows: Rows, dual: Dual) -> Array:
     """The dual's temperature if it has one, or else the best one for plain samples."""
     if dual.temperature is not None:
         return dual.temperature
-    atoms, weights, budget = stop_gradient((atoms, weights, dual.budget))
+    atoms, rows, budget = stop_gradient((atoms, rows, dual.budget))
     _, spread, gaps = _gaps(atoms)
     masses = 1 / gaps.shape[-1] if atoms.masses is None else atoms.masses
     centred = gaps - (masses * gaps).sum(-1, keepdims=True)
     deviations = spread[:, 0] * jnp.sqrt((masses * centred**2).sum(-1))
-    start = gaussian_temperature(deviations, weights, budget)
-    return solve_temperature([atoms], weights, budget, start)
+    start = gaussian_temperature(deviations, rows, budget)
+    return solve_temperature([atoms], rows, budget, start)
 
 
 def budget_price(budget: Array, temperature: Array) -> Array:
@@ -181,81 +184,44 @@ def budget_price(budget: Array, temperature: Array) -> Array:
 
 
 @jax.jit
-def dual_value(atoms: Atoms, weights: Array, budget: Array, temperature: Array) -> Array:
-    return budget_price(budget, temperature) + jnp.sum(weights * tilt(atoms, temperature).value)
+def dual_value(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
+    return budget_price(budget, temperature) + rows.mean(tilt(atoms, temperature).value)
 
 
 @jax.jit
-def _masked_dual(losses: Array, masses: Array, row_masses: Array, dual: Dual) -> Array:
-    is_empty = (masses == 0).all(-1, keepdims=True)
-    losses = jnp.where(masses == 0, 0, losses)
-    masses = normalize(jnp.where(is_empty, 1, masses))
-    atoms = Atoms(losses, masses=masses)
-    weights = normalize(row_masses)
-    value = dual_value(atoms, weights, dual.budget, find_temperature(atoms, weights, dual))
-    # Rounding must not put a worst case below the average case.
-    counted = row_masses[:, None] * masses * losses.shape[1]
-    floor = jnp.sum(counted * losses) / jnp.where(is_empty.all(), 1, counted.sum())
-    return value + stop_gradient(jnp.where(value < floor, floor - value, 0))
+def risk_at(atoms: Atoms, rows: Rows, dual: Dual, temperature: Array) -> Array:
+    """`dual_value`, with the right derivatives whether `temperature` is fixed or was solved for."""
+    value = _least_value if dual.temperature is None else dual_value
+    return value(atoms, rows, dual.budget, temperature)
 
 
-def _as_losses(losses: ArrayLike, *axes: str) -> Array:
-    array = as_floats(jnp.asarray(losses))
-    if array.ndim != len(axes) or array.size == 0:
-        raise ValueError(
-            f"losses must have non-empty shape [{', '.join(axes)}], got {array.shape}."
-        )
-    return array
+@jax.custom_jvp
+def _least_value(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
+    return dual_value(atoms, rows, budget, temperature)
 
 
-def sinkhorn_loss(
-    losses: ArrayLike,
-    *,
-    epsilon: ArrayLike,
-    radius: ArrayLike = 0.0,
-    multiplier: ArrayLike | None = None,
-    where: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-) -> Array:
-    """The Sinkhorn dual λρ̄ + mean_i λε·log mean_j exp(losses_ij / λε), on given samples.
-
-    Args:
-        losses: [n, m], the losses of m draws from the kernel around each of n rows.
-        epsilon: the kernel's ε.
-        radius: ρ̄. The worst case may diverge from the kernel by ρ̄/ε nats on average. From
-            log m nats on, the result is the mean of the row maxima.
-        multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
-        where: [n, m] or [n], False for entries to leave out. They may hold NaN.
-        weights: [n], relative weights of the rows.
-
-    >>> import dro_optax as dro
-    >>> print(f"{dro.sinkhorn_loss([[0.0, 1.0], [2.0, 5.0]], epsilon=0.1, radius=1.0):.2f}")
-    3.00
-    """
-    array = _as_losses(losses, "rows", "samples")
-    masses = as_masses(array.shape, where, weights, array.dtype)
-    dual = make_dual(epsilon, radius, multiplier, array.dtype)
-    return _masked_dual(array, (masses != 0).astype(array.dtype), masses.max(-1), dual)
+@_least_value.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """At a minimum over T the gradient needs no derivative of T, but the Hessian does."""
+    temperature = _root(*primals)
+    return jax.jvp(lambda *rest: dual_value(*rest, temperature), primals[:3], tangents[:3])
 
 
-def kl_loss(
-    losses: ArrayLike,
-    *,
-    radius: ArrayLike = 0.0,
-    multiplier: ArrayLike | None = None,
-    where: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-) -> Array:
-    """The largest mean of `losses` [n] over reweightings within `radius` nats of the data.
+@jax.custom_jvp
+def _root(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
+    """`temperature`, moving with the other arguments so that the divergence stays the budget."""
+    return temperature
 
-    It equals λ·radius + λ·log mean exp(losses/λ) at the best λ. The other arguments are those
-    of `sinkhorn_loss`.
 
-    >>> import dro_optax as dro
-    >>> print(f"{dro.kl_loss([0.0, 1.0], radius=0.1):.4f}")
-    0.7198
-    """
-    array = _as_losses(losses, "rows")
-    masses = as_masses(array.shape, where, weights, array.dtype)[None]
-    dual = make_dual(1.0, radius, multiplier, array.dtype)
-    return _masked_dual(array[None], masses, jnp.sign(stop_gradient(masses.max(-1))), dual)
+@_root.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    temperature = _root(*primals)
+
+    def excess(atoms: Atoms, rows: Rows, budget: Array) -> tuple[Array, Array]:
+        tilted = tilt(atoms, temperature)
+        return rows.mean(tilted.divergence) - budget, rows.mean(tilted.variance)
+
+    _, change, variance = jax.jvp(excess, primals[:3], tangents[:3], has_aux=True)
+    is_regular = (variance > 0) & (temperature < jnp.inf)
+    rate = jnp.where(is_regular, temperature, 0) / jnp.where(is_regular, variance, 1)
+    return temperature, rate * change

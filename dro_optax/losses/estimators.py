@@ -4,21 +4,20 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from dro_optax.losses.batch import check_count, take_rows
-from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, find_temperature, tilt
-from dro_optax.losses.landscape import Draws, Landscape
-from dro_optax.losses.multilevel import MAX_LEVEL, nested_expectation
+from dro_optax.losses.batch import Batch
+from dro_optax.losses.dual import Atoms, Dual, budget_price, find_temperature, risk_at, tilt
+from dro_optax.losses.inputs import MAX_SAMPLES, check_count
+from dro_optax.losses.landscape import Landscape
+from dro_optax.losses.multilevel import MAX_LEVEL, multilevel_mean
+from dro_optax.losses.noise import Draws
 from dro_optax.losses.proposal import (
     draw_from,
+    draws_to_fit,
     fit_proposal,
     refine_temperature,
-    search_draws_needed,
 )
-
-MAX_SAMPLES = 2**20
 
 
 class Samples(NamedTuple):
@@ -44,7 +43,7 @@ class _Sampler:
     def estimate(self, landscape: Landscape, key: Array, dual: Dual) -> tuple[Array, Array]:
         """The risk and its temperature."""
         _, atoms, temperature = self.sample(landscape, key, dual)
-        return dual_value(atoms, landscape.batch.weights, dual.budget, temperature), temperature
+        return risk_at(atoms, landscape.batch.rows, dual, temperature), temperature
 
 
 @jax.tree_util.register_static
@@ -55,7 +54,7 @@ class MonteCarlo(_Sampler):
     def sample(self, landscape: Landscape, key: Array, dual: Dual, copies: int = 1) -> Samples:
         draws, _ = landscape.draw(key, self.num_samples, copies)
         atoms = Atoms(landscape.losses(draws))
-        return Samples(draws, atoms, find_temperature(atoms, landscape.batch.weights, dual))
+        return Samples(draws, atoms, find_temperature(atoms, landscape.batch.rows, dual))
 
 
 @jax.tree_util.register_static
@@ -77,15 +76,15 @@ class ImportanceSampling(_Sampler):
         object.__setattr__(self, "num_samples", -(-self.num_samples // 8) * 8)
 
     def sample(self, landscape: Landscape, key: Array, dual: Dual, copies: int = 1) -> Samples:
-        searching = search_draws_needed(self.search_steps)
-        noise, jitter = landscape.draw(key, self.num_samples // 2, copies, searching)
+        fitting = draws_to_fit(self.search_steps)
+        noise, jitter = landscape.draw(key, self.num_samples // 2, copies, fitting)
         proposal = fit_proposal(landscape, noise, dual, self.search_steps)
-        draws, log_ratio = draw_from(proposal, noise, jitter, searching)
+        draws, log_ratio = draw_from(proposal, noise, jitter, fitting)
         atoms = Atoms(landscape.losses(draws), log_ratio)
         if dual.temperature is not None:
             return Samples(draws, atoms, dual.temperature)
-        weights = landscape.batch.weights
-        temperature = refine_temperature(atoms, weights, dual.budget, proposal.temperature)
+        rows = landscape.batch.rows
+        temperature = refine_temperature(atoms, rows, dual.budget, proposal.temperature)
         return Samples(draws, atoms, temperature)
 
 
@@ -110,20 +109,15 @@ class Multilevel:
         if temperature is None:
             temperature = ImportanceSampling(16).sample(landscape, pilot_key, dual).temperature
 
-        def sample(key: Array, index: Array) -> Array:
-            repeated = dataclasses.replace(landscape, batch=take_rows(batch, index))
+        def sample(key: Array, rows: Batch) -> Array:
             # A row's draws sit in different rows here, so they must not share their noise.
-            noise = jax.random.normal(key, (len(index), 1, batch.width), batch.dtype)
-            return repeated.losses(Draws(noise, None))[:, 0]
+            noise = jax.random.normal(key, (rows.size, 1, batch.width), batch.dtype)
+            return dataclasses.replace(landscape, batch=rows).losses(Draws(noise))[:, 0]
 
-        value = nested_expectation(
-            sample,
-            lambda _, losses: tilt(Atoms(losses), temperature).value,
-            key,
-            jnp.arange(batch.size),
-            max_level=self.max_level,
-            weights=batch.weights,
-        )
+        def soft_mean(_: Batch, losses: Array) -> Array:
+            return tilt(Atoms(losses), temperature).value
+
+        value = multilevel_mean(sample, soft_mean, key, batch, batch.rows, self.max_level)
         return budget_price(dual.budget, temperature) + value, temperature
 
 

@@ -4,8 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dro_optax.losses.batch import length_and_direction
-from dro_optax.losses.landscape import Landscape, repeat
+from dro_optax.losses.arrays import length_and_direction
+from dro_optax.losses.landscape import Landscape
+from dro_optax.losses.loops import repeat
+from dro_optax.losses.noise import along
+from dro_optax.losses.rows import Rows
 
 _FAR = 1e4  # standard deviations
 _GROWTH_STEPS = 12
@@ -23,27 +26,27 @@ def critical_temperature(landscape: Landscape, start: Array) -> Array:
         return jnp.tile(_FAR * jnp.array([fractions], batch.dtype), (batch.size, 1))
 
     def turn(_: Array, direction: Array) -> Array:
-        ends = landscape.along(direction, steps(1, -1))
+        ends = along(direction, steps(1, -1))
         slope, heading = length_and_direction(landscape.slopes(ends, steps(1, -1)[0]))
         return jnp.where(slope[:, None] > 0, heading, direction)
 
     direction = repeat(turn, _GROWTH_STEPS, start)
     fractions = [sense * size for size in (1, 1 / 2, 1 / 4, 3 / _FAR, 0) for sense in (1, -1)]
-    losses = landscape.losses(landscape.along(direction, steps(*fractions)))
-    return _far_curvature(jax.lax.stop_gradient(losses), batch.weights)
+    losses = landscape.losses(along(direction, steps(*fractions)))
+    return _far_curvature(jax.lax.stop_gradient(losses), batch.rows)
 
 
 @jax.jit
-def _far_curvature(losses: Array, weights: Array) -> Array:
-    losses = jnp.where((weights > 0)[:, None], losses, 0)
+def _far_curvature(losses: Array, rows: Rows) -> Array:
+    losses = jnp.where((rows.weights > 0)[:, None], losses, 0)
     far, half, quarter, near, centre = jnp.split(losses, 5, axis=1)
     # Second differences, less what rounding could explain.
     outer = far - 2 * half + centre - 1e-4 * jnp.abs(far)
     inner = half - 2 * quarter + centre
-    is_unbounded = far - centre > 1e3 * jnp.nanmax(jnp.abs(near - centre))
+    is_unbounded = far - centre > 1e3 * rows.max(jnp.fmax(jnp.abs(near - centre), 0))
     steepens = is_unbounded & (inner > 0) & (outer > 4.1 * inner)
     curvature = jnp.where(is_unbounded & (outer > 0), 4 * outer / _FAR**2, 0)
-    return jnp.where(steepens | (far == jnp.inf), jnp.inf, curvature).max()
+    return rows.max(jnp.where(steepens | (far == jnp.inf), jnp.inf, curvature))
 
 
 def is_finite(critical: Array, temperature: Array, is_solved: bool) -> Array:

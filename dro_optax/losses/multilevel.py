@@ -1,5 +1,8 @@
 """The random-sampling (multilevel) estimator of a nested expectation, with static shapes."""
 
+import functools
+import math
+import operator
 from collections.abc import Callable
 
 import jax
@@ -8,11 +11,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import PyTree, as_arrays, as_masses, check_count, normalize, take_rows
+from dro_optax.losses.arrays import PyTree
+from dro_optax.losses.batch import count_rows
+from dro_optax.losses.inputs import as_arrays, as_masses, check_count
+from dro_optax.losses.meshes import on_any_mesh
+from dro_optax.losses.rows import AxisName, Rows
 
 MAX_LEVEL = 16
 
 
+@on_any_mesh("contexts")
 def nested_expectation(
     sample: Callable[[Array, PyTree], PyTree],
     statistic: Callable[[PyTree, PyTree], Array],
@@ -21,11 +29,12 @@ def nested_expectation(
     *,
     max_level: int,
     weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
 ) -> Array:
     """Estimates the mean over contexts of E statistic(context, 2^L inner draws), without bias.
 
-    Level l corrects the statistic of 2^(l−1) draws to that of 2^l, on a random 2^−l of the
-    contexts. So n ≥ 2^L contexts take about n·(L + 1) draws, not n·2^L. The gradient is
+    Level l corrects the statistic of 2^(l−1) draws to that of 2^l, on one random context
+    in every 2^l. So n ≥ 2^L contexts take about n·(L + 1) draws, not n·2^L. The gradient is
     unbiased too.
 
     Args:
@@ -36,6 +45,7 @@ def nested_expectation(
         contexts: a pytree of arrays [n, ...].
         max_level: L, from 0 to 16.
         weights: [n], relative weights of the contexts.
+        axis_name: the axis of `shard_map` or `pmap` over which the contexts are split.
 
     >>> import jax, jax.numpy as jnp, dro_optax as dro
     >>> sample = lambda key, means: means + jax.random.normal(key, means.shape)
@@ -48,30 +58,101 @@ def nested_expectation(
     """
     check_count("max_level", max_level, 0, MAX_LEVEL)
     contexts = as_arrays(contexts)
-    size = len(jax.tree.leaves(contexts)[0])
-    masses = normalize(as_masses((size,), None, weights, float))
+    masses = as_masses((count_rows(contexts=contexts),), None, weights, float)
+    rows = Rows(masses, axis_name).normalized()
+    return multilevel_mean(sample, statistic, key, contexts, rows, max_level)
+
+
+def multilevel_mean(
+    sample: Callable[[Array, PyTree], PyTree],
+    statistic: Callable[[PyTree, PyTree], Array],
+    key: Array,
+    contexts: PyTree,
+    rows: Rows,
+    max_level: int,
+) -> Array:
+    """`nested_expectation` for clean input."""
+    if rows.axis_name is not None:
+        key = jax.random.fold_in(key, rows.first)
     sample_key, choice_key = jax.random.split(key)
+    repeated, levels = _choose(choice_key, contexts, rows.weights, max_level)
+    draws = _separate(sample(sample_key, repeated), len(rows.weights), max_level)
 
-    counts = [-(-size // 2**level) for level in range(1, max_level + 1)]
-    picks = jax.random.choice(choice_key, size, (sum(counts),), p=jax.lax.stop_gradient(masses))
-    chosen = [jnp.arange(size), *jnp.split(picks, np.cumsum(counts, dtype=int))[:-1]]
-    repeated = [jnp.repeat(index, 2**level) for level, index in enumerate(chosen)]
-    draws = sample(sample_key, take_rows(contexts, jnp.concatenate(repeated)))
-
-    def values(index: Array, start: int, count: int) -> Array:
-        stop = start + len(index) * count
-        grouped = jax.tree.map(lambda a: a[start:stop].reshape(-1, count, *a.shape[1:]), draws)
-        result = statistic(take_rows(contexts, index), grouped)
-        if jnp.shape(result) != index.shape:
+    def values(contexts: PyTree, draws: PyTree) -> Array:
+        result = statistic(contexts, draws)
+        if jnp.shape(result) != jax.tree.leaves(draws)[0].shape[:1]:
             raise ValueError(
                 f"statistic must return one number per context, not shape {jnp.shape(result)}."
             )
         return result
 
-    base = values(chosen[0], 0, 1)
-    estimate, start = jnp.sum(masses.astype(base.dtype) * base), size
-    for level, index in enumerate(chosen[1:], 1):
-        halves = values(jnp.repeat(index, 2), start, 2 ** (level - 1))
-        estimate += values(index, start, 2**level).mean() - halves.mean()
-        start += len(index) * 2**level
-    return estimate
+    terms = []
+    for level, ((chosen, masses), drawn) in enumerate(zip(levels, draws, strict=True)):
+        term = values(chosen, drawn)
+        if level:
+            halves = jax.tree.map(lambda a: a.reshape(2 * len(a), -1, *a.shape[2:]), drawn)
+            term -= values(_repeat(chosen, 2), halves).reshape(-1, 2).mean(1)
+        terms.append(jnp.sum(masses.astype(term.dtype) * term))
+    return rows.across_devices(jnp.stack(terms).sum())
+
+
+def _repeat(tree: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), tree)
+
+
+def _level_sizes(size: int, max_level: int) -> list[int]:
+    return [size + -size % 2**level for level in range(max_level + 1)]
+
+
+@functools.partial(jax.jit, static_argnames="max_level")
+def _choose(
+    key: Array, contexts: PyTree, weights: Array, max_level: int
+) -> tuple[PyTree, list[tuple[PyTree, Array]]]:
+    """One flat batch with a context for each draw, and each level's contexts and their masses.
+
+    Level l picks one of every 2^l neighbours, by weight, to stand for them all. The levels are
+    interleaved in the batch. Both keep a sharded context on its own device.
+    """
+    sizes = _level_sizes(len(weights), max_level)
+    scores = jnp.log(jax.lax.stop_gradient(weights))[:, None] + jax.random.gumbel(
+        key, (len(weights), max_level), weights.dtype
+    )
+
+    def choose(level: int) -> tuple[PyTree, Array]:
+        def grouped(leaf: Array, filler: float = 0) -> Array:
+            spare = (sizes[level] - len(leaf), *leaf.shape[1:])
+            leaf = jnp.concatenate([leaf, jnp.full_like(leaf, filler, shape=spare)])
+            return leaf.reshape(-1, 2**level, *leaf.shape[1:])
+
+        def pick(leaf: Array) -> Array:
+            return jax.vmap(operator.getitem)(grouped(leaf), picks)
+
+        picks = grouped(scores[:, level - 1], -jnp.inf).argmax(1)
+        own, total = pick(weights), grouped(weights).sum(1)
+        # Its value is the group's mass, and its derivative in the weights is unbiased too.
+        masses = own * jax.lax.stop_gradient(total / jnp.where(own == 0, 1, own))
+        return jax.tree.map(pick, contexts), masses
+
+    def interleave(*leaves: Array) -> Array:
+        shape = leaves[0].shape[1:]
+        parts = [leaf.reshape(math.gcd(*sizes), -1, *shape) for leaf in leaves]
+        return jnp.concatenate(parts, 1).reshape(sum(sizes), *shape)
+
+    levels = [(contexts, weights), *map(choose, range(1, max_level + 1))]
+    repeated = [_repeat(chosen, 2**level) for level, (chosen, _) in enumerate(levels)]
+    return jax.tree.map(interleave, *repeated), levels
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _separate(draws: PyTree, size: int, max_level: int) -> list[PyTree]:
+    """Undoes the interleaving: for each level l, draws [contexts, 2^l, ...]."""
+    sizes = _level_sizes(size, max_level)
+    blocks = math.gcd(*sizes)
+    edges = np.cumsum([0, *sizes]) // blocks
+
+    def part(level: int, leaf: Array) -> Array:
+        shape = leaf.shape[1:]
+        leaf = leaf.reshape(blocks, -1, *shape)[:, edges[level] : edges[level + 1]]
+        return leaf.reshape(-1, 2**level, *shape)
+
+    return [jax.tree.map(functools.partial(part, level), draws) for level in range(max_level + 1)]

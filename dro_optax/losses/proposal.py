@@ -2,7 +2,8 @@
 
 In the kernel's normal noise, a few gradients give the direction in which a row's loss changes.
 Probes along that line give a cheap one-dimensional model, on which the temperature is solved.
-The proposal is the kernel across the line and, along it, two normals fitted to the tilted model.
+The proposal is two normals along the line, fitted to the tilted model, and across it the kernel,
+widened or narrowed.
 """
 
 import functools
@@ -15,7 +16,7 @@ import scipy.interpolate
 from jax import Array
 from jax.lax import stop_gradient
 
-from dro_optax.losses.batch import length_and_direction, normalize
+from dro_optax.losses.arrays import normalize
 from dro_optax.losses.dual import (
     Atoms,
     Dual,
@@ -24,10 +25,14 @@ from dro_optax.losses.dual import (
     solve_temperature,
     tilt,
 )
-from dro_optax.losses.landscape import Draws, Landscape, borrow_direction, repeat
+from dro_optax.losses.landscape import Landscape
+from dro_optax.losses.noise import Draws, components, normal_quantile
+from dro_optax.losses.rows import Rows
+from dro_optax.losses.search import Search, borrow_direction, draws_to_search, search
+from dro_optax.losses.widening import fit_widening, probe_ratios, radial_model, widen
 
-_SEARCH_PAIRS = 2
-_CROSS_PROBES = 7
+_CROSS_PROBES = 4
+_RADIAL_PROBES = 2  # of the cross probes, which are also taken at other lengths
 # Positions on the line, in standard deviations: dense near the row, and reaching 48.
 _KNOTS, _GRID = (2 * np.sinh(3.87 * np.linspace(-1, 1, count)) for count in (17, 81))
 _SPACING = np.gradient(_GRID)
@@ -44,91 +49,51 @@ class Proposal(NamedTuple):
     direction: Array  # [rows, width]
     means: Array  # [rows, 2]
     deviations: Array  # [rows, 2]
+    widening: Array  # [rows]: the variance across the line, less one
     normalizing: Array  # [rows], from 0 to 1: how far to rescale the ratios to a mean of one
     temperature: Array
 
 
-def search_draws_needed(search_steps: int) -> int:
+def draws_to_fit(search_steps: int) -> int:
     """How many leading draws of each row `fit_proposal` uses up."""
-    return 1 + _CROSS_PROBES + search_steps * _SEARCH_PAIRS
+    return draws_to_search(search_steps) + _CROSS_PROBES
 
 
 def fit_proposal(landscape: Landscape, noise: Draws, dual: Dual, search_steps: int) -> Proposal:
-    dual, weights = stop_gradient((dual, landscape.batch.weights))
-
-    def climb(step: Array, search: _Search) -> _Search:
-        gradient = landscape.slopes(*_search_draws(noise, search, step))
-        return _advance_search(search, gradient, weights, dual)
-
-    search = repeat(climb, search_steps, _start_search(noise, landscape.batch.size))
-    draws, stretch = _probe_draws(noise, search)
+    dual, rows = stop_gradient((dual, landscape.batch.rows))
+    found = search(landscape, noise, rows, dual, search_steps)
+    draws, stretch = _probe_draws(noise, found, rows, draws_to_search(search_steps))
     probes = stop_gradient(landscape.losses(draws))
-    return _fit_to_probes(probes, draws.direction, stretch, weights, dual)
+    return _fit_to_probes(probes, draws.direction, stretch, rows, dual)
 
 
-class _Search(NamedTuple):
-    direction: Array  # [rows, width]
-    evidence: Array  # [rows], the length of the summed unit gradients; zero until one is seen
-    slope: Array  # [rows], the steepest seen
-    shift: Array  # [rows], how far the row would move if its loss were linear
+@functools.partial(jax.jit, static_argnames="used")
+def _probe_draws(noise: Draws, found: Search, rows: Rows, used: int) -> tuple[Draws, Array]:
+    """Knots on a line through one typical point, then points across it at several lengths."""
+    direction = borrow_direction(found.direction, found.evidence, rows)
+    plain, dimensions = noise.columns(used, _CROSS_PROBES), direction.shape[1] - 1
+    assert plain.sets is not None
+    off_centre, radial = np.delete(_KNOTS, len(_KNOTS) // 2), probe_ratios(max(dimensions, 1))
 
+    def arrange(array: Array) -> Array:
+        on_line = jnp.repeat(array[:, :1], len(off_centre), axis=1)
+        return jnp.concatenate([on_line, array, *[array[:, :_RADIAL_PROBES]] * len(radial)], 1)
 
-@functools.partial(jax.jit, static_argnames="rows")
-def _start_search(noise: Draws, rows: int) -> _Search:
-    random = noise.sets[jnp.arange(rows) % len(noise.sets), 0]
-    random = random if noise.signs is None else random * noise.signs
-    zeros = jnp.zeros(rows, random.dtype)
-    return _Search(random / jnp.linalg.norm(random, axis=-1, keepdims=True), zeros, zeros, zeros)
-
-
-@jax.jit
-def _search_draws(noise: Draws, search: _Search, step: Array) -> tuple[Draws, Array]:
-    """Mirrored points around the present guess, and the weights that average their gradients."""
-    sets = jax.lax.dynamic_slice_in_dim(
-        noise.sets, 1 + _CROSS_PROBES + step * _SEARCH_PAIRS, _SEARCH_PAIRS, 1
+    ratios = np.append(np.ones(len(off_centre) + _CROSS_PROBES), radial.repeat(_RADIAL_PROBES))
+    ratios, positions = (
+        jnp.asarray(each, direction.dtype)[None]
+        for each in (ratios, np.pad(off_centre, (0, len(ratios) - len(off_centre))))
     )
-    dtype, width = sets.dtype, sets.shape[-1]
-    near = search.shift[:, None] + jnp.array([[0.4, 1.3, -0.4, -1.3]], dtype)
-    # Without a gradient the direction is random, so it takes √width times as far to find one.
-    far = width**0.5 * (4 + search.shift[:, None]) * jnp.array([[1, 10, -1, -10]], dtype)
-    steps = jnp.where((step == 0) | (search.evidence[:, None] > 0), near, far)
-    # Slightly uneven, so that opposite gradients at the bottom of a bowl do not cancel.
-    mix = jnp.array([0.251, 0.252, 0.249, 0.248], dtype)
-    return Draws(jnp.hstack([sets, -sets]), noise.signs, search.direction, steps), mix
-
-
-@jax.jit
-def _advance_search(search: _Search, gradient: Array, weights: Array, dual: Dual) -> _Search:
-    slope, heading = length_and_direction(gradient)
-    # Older gradients count for less, so that opposite ones on one line never cancel.
-    total = 0.7 * search.evidence[:, None] * search.direction + heading
-    evidence = jnp.linalg.norm(total, axis=-1, keepdims=True)
-    direction = jnp.where(evidence > 0, total / evidence, search.direction)
-    # Far out, a curved loss is steep; only the first slope, at the row, predicts the shift.
-    slope = jnp.where(search.slope.max() > 0, search.slope, slope)
-    typical = gaussian_temperature(slope, weights, jnp.full((), 0.5, slope.dtype))
-    if dual.temperature is None:
-        shift = jnp.sqrt(2 * dual.budget) * jnp.where(slope > typical, slope / typical, 1)
-    else:
-        shift = jnp.where(typical > 0, jnp.maximum(slope, typical) / dual.temperature, 0)
-    return _Search(direction, evidence[:, 0], slope, jnp.minimum(shift, 1e6))
-
-
-@jax.jit
-def _probe_draws(noise: Draws, search: _Search) -> tuple[Draws, Array]:
-    """Knots on a line through one typical point, then a few points across the line."""
-    direction = borrow_direction(search.direction, search.evidence)
-    across = noise.sets[:, 1 : 1 + _CROSS_PROBES]
-    sets = jnp.hstack([jnp.repeat(across[:, :1], len(_KNOTS) - 1, axis=1), across])
-    stretch = 1 + search.shift[:, None] / 6
-    off_centre = np.delete(_KNOTS, len(_KNOTS) // 2)
-    steps = stretch * jnp.asarray(np.pad(off_centre, (0, _CROSS_PROBES)), sets.dtype)[None]
-    return Draws(sets, noise.signs, direction, steps), stretch
+    lengthwise, squares = map(arrange, components(plain, direction))
+    scales = jnp.sqrt(dimensions * ratios / jnp.maximum(squares, 1e-2))
+    stretch = 1 + found.shift[:, None] / 6
+    steps = stretch * positions - scales * lengthwise
+    return Draws(arrange(plain.sets), plain.signs, direction, steps, scales), stretch
 
 
 @jax.jit
 def _fit_to_probes(
-    probes: Array, direction: Array, stretch: Array, weights: Array, dual: Dual
+    probes: Array, direction: Array, stretch: Array, rows: Rows, dual: Dual
 ) -> Proposal:
     def constant(array: np.ndarray) -> Array:
         return jnp.atleast_2d(jnp.asarray(array, probes.dtype))
@@ -137,7 +102,10 @@ def _fit_to_probes(
     probes -= probes[:, 2 * half, None]
     highest = probes.max(-1, keepdims=True, where=jnp.isfinite(probes), initial=0)
     probes = jnp.where(probes == jnp.inf, highest, jnp.where(jnp.isfinite(probes), probes, 0))
-    knots, across = jnp.insert(probes[:, : 2 * half], half, 0, axis=1), probes[:, 2 * half :]
+    knots, across, radial = jnp.split(probes, [2 * half, 2 * half + _CROSS_PROBES], axis=1)
+    knots, dimensions = jnp.insert(knots, half, 0, axis=1), max(direction.shape[1] - 1, 1)
+    gains = radial.reshape(len(probes), -1, _RADIAL_PROBES) - across[:, None, :_RADIAL_PROBES]
+    bowl = radial_model(gains.mean(-1), dimensions)
 
     positions, spacing = stretch * constant(_GRID), stretch * constant(_SPACING)
     losses = jnp.matmul(knots, constant(_SPLINE(_GRID).T), precision="highest")
@@ -158,9 +126,9 @@ def _fit_to_probes(
     if temperature is None:
         # The grid cannot resolve smaller divergences, but below that T grows as 1/√budget.
         budget = jnp.maximum(dual.budget, 1e-4)
-        guess = gaussian_temperature(jnp.abs(straight_slope[:, 0]), weights, budget)
-        solved = solve_temperature([line, Atoms(across)], weights, budget, guess)
-        temperature = jnp.where(is_straight.all(), guess, solved)
+        guess = gaussian_temperature(jnp.abs(straight_slope[:, 0]), rows, budget)
+        solved = solve_temperature([line, bowl, Atoms(across)], rows, budget, guess)
+        temperature = jnp.where(rows.any(~is_straight), solved, guess)
         temperature = jnp.where(
             dual.budget > 0, temperature * (budget / dual.budget) ** 0.5, jnp.inf
         )
@@ -172,7 +140,8 @@ def _fit_to_probes(
     # Near the kernel, a high temperature would magnify the noise in the mean ratio. Far from it,
     # that mean says nothing, and dividing by it would be a bias.
     normalizing = jnp.where(is_straight, 0, jnp.clip(2 - tilted.divergence / 0.05, 0, 1))
-    return Proposal(direction, means, deviations, normalizing, temperature)
+    widening = jnp.where(is_straight, 0, fit_widening(bowl, temperature, dimensions))
+    return Proposal(direction, means, deviations, widening, normalizing, temperature)
 
 
 def _split_modes(probabilities: Array, spacing: Array, pull: Array) -> Array:
@@ -215,14 +184,16 @@ def draw_from(proposal: Proposal, noise: Draws, jitter: Array, used: int) -> tup
     """Two samples for each draw of `noise` after the first `used`, and their log ratios.
 
     Steps along the line are stratified and mirrored about each mean. Each step is used with both
-    signs of the noise across it. `jitter` is [rows, copies], for independent blocks of samples.
+    signs of the noise across it. `jitter` is [rows, copies, 2], for independent blocks of samples.
     """
-    across = noise.sets[:, used:]
-    (rows, copies), (sets, count, width) = jitter.shape, across.shape
+    plain = noise.columns(used, noise.count - used)
+    across = plain.sets
+    assert across is not None
+    (rows, copies, _), (_, count, width) = jitter.shape, across.shape
     strata, dtype = count // copies // 4, across.dtype
-    jitter = (jitter[..., None, None] + jnp.array([0, 0.5], dtype).reshape(1, 1, 2, 1)) % 1
-    levels = (jnp.arange(strata, dtype=dtype).reshape(1, 1, 1, -1) + jitter) / (2 * strata)
-    scores = 2**0.5 * jax.lax.erf_inv(jnp.maximum(2 * levels, 1e-7) - 1)
+    offsets = (jitter[..., :1, None] + jnp.array([0, 0.5], dtype).reshape(1, 1, 2, 1)) % 1
+    levels = (jnp.arange(strata, dtype=dtype).reshape(1, 1, 1, -1) + offsets) / (2 * strata)
+    scores = normal_quantile(levels)
     scores = jnp.concatenate([scores, -scores], -1)
     steps = proposal.means[:, None, :, None] + proposal.deviations[:, None, :, None] * scores
     steps = steps.reshape(rows, copies, 1, -1)
@@ -235,21 +206,25 @@ def draw_from(proposal: Proposal, noise: Draws, jitter: Array, used: int) -> tup
     excess = jnp.expm1(log_ratio).mean(-1, keepdims=True)
     log_ratio -= proposal.normalizing.reshape(rows, 1, 1, 1) * jnp.log1p(jnp.clip(excess, -0.9, 9))
 
-    def twice(array: Array) -> Array:
-        return jnp.repeat(array, 2, axis=2).reshape(rows, -1)
+    def twice(array: Array, sign: int = 1) -> Array:
+        array = array.reshape(len(array), copies, 1, count // copies, *array.shape[2:])
+        return jnp.concatenate([array, sign * array], 2).reshape(len(array), -1, *array.shape[4:])
 
-    across = across.reshape(sets, copies, 1, -1, width)
-    mirrored = jnp.concatenate([across, -across], 2).reshape(sets, -1, width)
-    return Draws(mirrored, noise.signs, proposal.direction, twice(steps)), twice(log_ratio)
+    lengthwise, squares = components(plain, proposal.direction)
+    scales, cross_ratio = widen(proposal.widening, squares, jitter[..., 1], width - 1)
+    scales = scales if scales.shape[1] == 1 else twice(scales)
+    steps = twice(steps.reshape(rows, count)) - scales * twice(lengthwise, -1)
+    draws = Draws(twice(across, -1), noise.signs, proposal.direction, steps, scales)
+    return draws, twice(log_ratio.reshape(rows, count) + cross_ratio)
 
 
 @jax.jit
-def refine_temperature(atoms: Atoms, weights: Array, budget: Array, start: Array) -> Array:
+def refine_temperature(atoms: Atoms, rows: Rows, budget: Array, start: Array) -> Array:
     """Solves for T on shifted samples, which say nothing of temperatures far from `start`."""
-    atoms, budget = stop_gradient((atoms, budget))
+    atoms, rows, budget = stop_gradient((atoms, rows, budget))
     assert atoms.log_ratio is not None
     trust = 1 + 2 / jnp.sqrt(2 * jnp.maximum(budget, 1e-30))
     log_coverage = jax.nn.logsumexp(atoms.log_ratio, -1) - float(np.log(atoms.losses.shape[-1]))
-    covers_kernel = -jnp.sum(weights * log_coverage) < budget / 2
+    covers_kernel = -rows.mean(log_coverage) < budget / 2
     bounds = start / trust, jnp.where(covers_kernel, jnp.inf, start * trust)
-    return solve_temperature([atoms], weights, budget, start, bounds)
+    return solve_temperature([atoms], rows, budget, start, bounds)

@@ -3,11 +3,14 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import LossFn, PyTree, make_batch
+from dro_optax.losses.arrays import PyTree
+from dro_optax.losses.batch import LossFn, make_batch
 from dro_optax.losses.dual import make_dual
 from dro_optax.losses.estimators import Estimator, ImportanceSampling
 from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.landscape import make_landscape
+from dro_optax.losses.meshes import on_any_mesh
+from dro_optax.losses.rows import AxisName
 
 DEFAULT_ESTIMATOR = ImportanceSampling(32)
 
@@ -17,6 +20,7 @@ def check_estimator(estimator: Estimator) -> None:
         raise TypeError(f"estimator must be such as dro.ImportanceSampling(32), not {estimator!r}.")
 
 
+@on_any_mesh("x")
 def sinkhorn_risk(
     loss_fn: LossFn,
     key: Array,
@@ -31,6 +35,7 @@ def sinkhorn_risk(
     weights: ArrayLike | None = None,
     linear: ArrayLike | None = None,
     chunk_size: int | None = None,
+    axis_name: AxisName = None,
 ) -> Array:
     """The worst expected loss over a Sinkhorn ball around the rows of `x`.
 
@@ -51,7 +56,9 @@ def sinkhorn_risk(
         linear: the matrix of a model's first, linear map. `loss_fn` then receives `x @ linear`
             in place of x, and the noise is added after the map, which is much cheaper.
         chunk_size: the most points that `loss_fn` sees at once, though never less than one row's
-            samples. By default, as many as hold 2²³ numbers.
+            samples. By default, as many as hold 2²³ numbers on each device.
+        axis_name: the axis of `shard_map` or `pmap` over which the rows are split. The result is
+            then that of the whole batch, on every device.
 
     >>> import jax, jax.numpy as jnp, dro_optax as dro
     >>> total = lambda x: x.sum(-1)
@@ -61,7 +68,7 @@ def sinkhorn_risk(
     """
     check_estimator(estimator)
     landscape = make_landscape(
-        loss_fn, make_batch(x, y, where, weights), kernel, linear, chunk_size
+        loss_fn, make_batch(x, y, where, weights, axis_name), kernel, linear, chunk_size
     )
     dual = make_dual(kernel.epsilon, radius, multiplier, landscape.batch.dtype)
     return estimator.estimate(landscape, key, dual)[0]

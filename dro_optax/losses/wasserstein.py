@@ -12,18 +12,18 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import (
-    Batch,
-    LossFn,
-    PyTree,
-    as_scalar,
-    check_count,
-    length_and_direction,
-    make_batch,
-)
+from dro_optax.losses.arrays import PyTree, length_and_direction
+from dro_optax.losses.batch import Batch, LossFn, make_batch
 from dro_optax.losses.dual import budget_price
-from dro_optax.losses.kernels import Clipped, Gaussian, Kernel
-from dro_optax.losses.landscape import Draws, Landscape, borrow_direction, make_landscape, repeat
+from dro_optax.losses.inputs import as_scalar, check_count
+from dro_optax.losses.kernels import Clipped, Kernel
+from dro_optax.losses.landscape import Landscape, make_landscape
+from dro_optax.losses.loops import repeat, repeat_while
+from dro_optax.losses.meshes import on_any_mesh
+from dro_optax.losses.noise import Draws, along, random_directions
+from dro_optax.losses.rows import AxisName, Rows
+from dro_optax.losses.search import borrow_direction
+from dro_optax.losses.separable import Gaussian
 
 DEFAULT_ROUNDS = 10
 _NEAR_STEPS = [3.0**power for power in range(-1, 6)]
@@ -49,9 +49,7 @@ class _Plan(NamedTuple):
     multiplier: Array
 
 
-def _allocate(
-    gains: Array, costs: Array, weights: Array, budget: Array, price: Array | None
-) -> _Plan:
+def _allocate(gains: Array, costs: Array, rows: Rows, budget: Array, price: Array | None) -> _Plan:
     """The best plan on probes [rows, count], the first of which is to stay put."""
 
     def respond(multiplier: Array) -> Array:
@@ -59,7 +57,7 @@ def _allocate(
 
     def totals(picks: Array) -> tuple[Array, Array]:
         chosen = (jnp.take_along_axis(each, picks[:, None], 1)[:, 0] for each in (gains, costs))
-        return tuple(jnp.sum(weights * each) for each in chosen)  # type: ignore[return-value]
+        return tuple(rows.mean(each) for each in chosen)  # type: ignore[return-value]
 
     zero = jnp.zeros((), gains.dtype)
     if price is not None:
@@ -81,7 +79,7 @@ def _allocate(
 
     greedy = respond(zero)
     start: tuple[Array, ...] = 0 * greedy, greedy, zero, jnp.array(True), jnp.array(0)
-    near, far, multiplier, *_ = jax.lax.while_loop(lambda s: s[3] & (s[4] < _MAX_CUTS), cut, start)
+    near, far, multiplier, *_ = repeat_while(lambda s: s[3] & (s[4] < _MAX_CUTS), cut, start)
     near_cost, far_cost = totals(near)[1], totals(far)[1]
     share = jnp.where(far_cost > budget, (budget - near_cost) / (far_cost - near_cost), 1)
     return _Plan(jnp.stack([near, far], 1), share, multiplier)
@@ -92,7 +90,7 @@ class _Problem(NamedTuple):
 
     p: Array
     unit: Array
-    weights: Array
+    rows: Rows
     budget: Array
     price: Array | None  # λ, where it is fixed
     wide: Array  # [rows, count]: steps of all sizes in both senses, from zero to the farthest
@@ -100,7 +98,7 @@ class _Problem(NamedTuple):
 
 @jax.jit
 def _extent(batch: Batch) -> Array:
-    largest = stop_gradient(jnp.abs(batch.flat()).max())
+    largest = batch.rows.max(jnp.abs(batch.flat()))
     return jnp.where(largest > 0, largest, 1)
 
 
@@ -108,10 +106,10 @@ def _extent(batch: Batch) -> Array:
 def _make_problem(
     batch: Batch, slope: Array, p: Array, radius: Array, price: Array | None
 ) -> _Problem:
-    weights, p, radius, price = stop_gradient((batch.weights, p, radius, price))
+    rows, p, radius, price = stop_gradient((batch.rows, p, radius, price))
     unit = radius
     if price is not None:  # roughly how far rows would move if the loss were linear
-        unit = jnp.where((p > 1) & (price > 0), jnp.sum(weights * slope) / (p * price), 0)
+        unit = jnp.where((p > 1) & (price > 0), rows.mean(slope) / (p * price), 0)
         unit **= 1 / jnp.maximum(p - 1, 0.5)
     unit = jnp.where(unit > 0, unit, _extent(batch) / 30)
     # The far steps stand for infinity, where mass likes to go at p = 1.
@@ -119,7 +117,7 @@ def _make_problem(
     outwards = jnp.append(jnp.array(_NEAR_STEPS, batch.dtype), far)
     wide = jnp.tile(jnp.pad(jnp.stack([outwards, -outwards], 1).ravel(), (1, 0)), (batch.size, 1))
     price = None if price is None else price * unit**p
-    return _Problem(p, unit, weights, (radius / unit) ** p, price, wide)
+    return _Problem(p, unit, rows, (radius / unit) ** p, price, wide)
 
 
 @jax.jit
@@ -127,7 +125,7 @@ def _plan(problem: _Problem, losses: Array, steps: Array) -> tuple[_Plan, Array]
     """The plan, and each row's lead: the step that it takes, or else its most rewarding one."""
     gains, costs = losses - losses[:, :1], jnp.abs(steps) ** problem.p
     gains = jnp.where(jnp.isfinite(gains), gains, 0)
-    plan = _allocate(gains, costs, problem.weights, problem.budget, problem.price)
+    plan = _allocate(gains, costs, problem.rows, problem.budget, problem.price)
     rewarding = 1 + jnp.argmax(gains[:, 1:] / costs[:, 1:], -1)
     lead = jnp.where(plan.picks[:, 1] > 0, plan.picks[:, 1], rewarding)
     return plan, jnp.take_along_axis(steps, lead[:, None], 1)
@@ -143,27 +141,51 @@ def _zoom(lead: Array, progress: ArrayLike) -> Array:
 @jax.jit
 def _outgrows_cost(problem: _Problem, wide_losses: Array) -> Array:
     """Whether gain per cost is still rising at the farthest probes, or beats a fixed price."""
+    rows = problem.rows
     rates = (wide_losses[:, 1:] - wide_losses[:, :1]) / jnp.abs(problem.wide[:, 1:]) ** problem.p
-    rates = jnp.where((problem.weights > 0)[:, None] & (rates > 0), rates, 0)
-    limit = 2 * rates[:, :-2].max() if problem.price is None else 1.0001 * problem.price
-    return (rates[:, -2:].max() > limit) | jnp.isinf(rates).any()
+    rates = jnp.where((rows.weights > 0)[:, None] & (rates > 0), rates, 0)
+    limit = 2 * rows.max(rates[:, :-2]) if problem.price is None else 1.0001 * problem.price
+    return (rows.max(rates[:, -2:]) > limit) | rows.any(jnp.isinf(rates))
+
+
+@jax.jit
+def _settle(
+    problem: _Problem,
+    plan: _Plan,
+    probes: Array,
+    moves: Array,
+    losses: Array,
+    rows: Rows,
+    p: Array,
+    radius: Array,
+    multiplier: Array | None,
+) -> tuple[Array, Array, Array]:
+    """The value, λ and masses of a plan whose `moves` reach `losses`."""
+    shares = jnp.stack([1 - plan.far_share, plan.far_share])[None]
+    if multiplier is None:
+        multiplier = jnp.where(radius > 0, plan.multiplier / problem.unit**problem.p, jnp.inf)
+    spent = rows.mean(jnp.sum(shares * jnp.abs(problem.unit * moves) ** p, 1))
+    value = rows.mean(jnp.sum(shares * losses, 1)) + budget_price(radius**p - spent, multiplier)
+    is_infinite = _outgrows_cost(problem, probes[:, : problem.wide.shape[1]])
+    value += jnp.where(is_infinite & (multiplier < jnp.inf), jnp.inf, 0)
+    return value, multiplier, rows.weights[:, None] * shares
 
 
 def _first_direction(landscape: Landscape, reach: Array) -> tuple[Array, Array]:
     """The gradient at each row and its length; where that is zero, a gradient from far away."""
     batch = landscape.batch
-    random = landscape.random_direction(jax.random.key(0))
+    random = random_directions(jax.random.key(0), batch.rows, batch.width)
 
     def gradient(steps: list[float], mix: list[float]) -> tuple[Array, Array]:
         distances = reach * batch.width**0.5 * jnp.array([steps], batch.dtype)
-        draws = landscape.along(random, jnp.tile(distances, (batch.size, 1)))
+        draws = along(random, jnp.tile(distances, (batch.size, 1)))
         return length_and_direction(landscape.slopes(draws, jnp.array(mix, batch.dtype)))
 
     (slope, here), (far_slope, there) = gradient([0], [1]), gradient([10, -10], [1, 0.5])
     direction = jnp.where(
         slope[:, None] > 0, here, jnp.where(far_slope[:, None] > 0, there, random)
     )
-    return borrow_direction(direction, jnp.maximum(slope, far_slope)), slope
+    return borrow_direction(direction, jnp.maximum(slope, far_slope), batch.rows), slope
 
 
 def moves_in_box(lower: PyTree, upper: PyTree) -> Kernel:
@@ -178,6 +200,7 @@ def wasserstein_dual(
 ) -> WassersteinWorstCase:
     """The worst case on a landscape made with `moves_in_box`."""
     batch = landscape.batch
+    check_count("rounds", rounds, 1, 1000)
     p = as_scalar("p", p, batch.dtype, at_least=1, at_most=2)
     radius = as_scalar("radius", radius, batch.dtype, at_least=0, below=jnp.inf)
     if multiplier is not None:
@@ -186,7 +209,7 @@ def wasserstein_dual(
     problem = _make_problem(batch, slope, p, radius, multiplier)
 
     def line(direction: Array, steps: Array) -> Draws:
-        return landscape.along(direction, problem.unit * steps)
+        return along(direction, problem.unit * steps)
 
     def probe(direction: Array, steps: Array) -> Array:
         return stop_gradient(landscape.losses(line(direction, steps)))
@@ -212,20 +235,14 @@ def wasserstein_dual(
     losses = probe(direction, steps)
     plan = _plan(problem, losses, steps)[0]
     moves = jnp.take_along_axis(steps, plan.picks, 1)
-    masses = jnp.outer(batch.weights, jnp.stack([1 - plan.far_share, plan.far_share]))
-    value = jnp.sum(masses * landscape.losses(line(direction, moves)))
-    if multiplier is None:
-        multiplier = jnp.where(radius > 0, plan.multiplier / problem.unit**problem.p, jnp.inf)
-    value += budget_price(
-        radius**p - jnp.sum(masses * jnp.abs(problem.unit * moves) ** p), multiplier
+    final = line(direction, moves)
+    value, multiplier, masses = _settle(
+        problem, plan, losses, moves, landscape.losses(final), batch.rows, p, radius, multiplier
     )
-    is_infinite = _outgrows_cost(problem, losses[:, : problem.wide.shape[1]]) & (
-        multiplier < jnp.inf
-    )
-    value += jnp.where(is_infinite, jnp.inf, 0)
-    return WassersteinWorstCase(value, multiplier, landscape.points(line(direction, moves)), masses)
+    return WassersteinWorstCase(value, multiplier, landscape.points(final), masses)
 
 
+@on_any_mesh("x")
 def wasserstein_risk(
     loss_fn: LossFn,
     x: PyTree,
@@ -241,6 +258,7 @@ def wasserstein_risk(
     weights: ArrayLike | None = None,
     linear: ArrayLike | None = None,
     chunk_size: int | None = None,
+    axis_name: AxisName = None,
 ) -> Array:
     """The worst expected loss within p-Wasserstein distance `radius` of the rows of `x`.
 
@@ -258,12 +276,12 @@ def wasserstein_risk(
     >>> print(f"{risk(jnp.array([-1.0, 1.0])):.3f}")
     2.250
     """
-    check_count("rounds", rounds, 1, 1000)
-    batch = make_batch(x, y, where, weights)
+    batch = make_batch(x, y, where, weights, axis_name)
     landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
     return wasserstein_dual(landscape, p, radius, multiplier, rounds).value
 
 
+@on_any_mesh("x")
 def wasserstein_worst_case(
     loss_fn: LossFn,
     x: PyTree,
@@ -274,9 +292,14 @@ def wasserstein_worst_case(
     multiplier: ArrayLike | None = None,
     lower: PyTree = None,
     upper: PyTree = None,
+    rounds: int = DEFAULT_ROUNDS,
+    where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    linear: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: AxisName = None,
 ) -> WassersteinWorstCase:
     """The value of `wasserstein_risk` for the same arguments, with λ and where the rows went."""
-    batch = make_batch(x, y, weights=weights)
-    landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), None, None)
-    return wasserstein_dual(landscape, p, radius, multiplier, DEFAULT_ROUNDS)
+    batch = make_batch(x, y, where, weights, axis_name)
+    landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
+    return wasserstein_dual(landscape, p, radius, multiplier, rounds)

@@ -8,16 +8,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import LossFn, PyTree, length_and_direction, make_batch
-from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, make_dual, tilt
+from dro_optax.losses.arrays import PyTree, length_and_direction
+from dro_optax.losses.batch import LossFn, make_batch
+from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, make_dual, risk_at, tilt
 from dro_optax.losses.estimators import Estimator, ImportanceSampling, MonteCarlo, Multilevel
 from dro_optax.losses.growth import critical_temperature, is_finite
+from dro_optax.losses.inputs import MOST_NUMBERS
 from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.landscape import Landscape, make_landscape
+from dro_optax.losses.meshes import count_devices, on_any_mesh
+from dro_optax.losses.noise import random_directions
 from dro_optax.losses.risk import DEFAULT_ESTIMATOR, check_estimator
+from dro_optax.losses.rows import AxisName, Rows
 
 _COPIES = 8
-_MOST_NUMBERS = 2**30
 # Eight times the samples show only about half of a bias, so this guards against one of 10%.
 _TOLERATED_GAP = 0.05
 
@@ -36,6 +40,7 @@ class WorstCase(NamedTuple):
     kernel_mean: Array  # the value at radius zero
     finite: Array  # False if the loss outgrows the transport cost
 
+    @on_any_mesh("self")
     def draw(self, key: Array, count: int) -> tuple[PyTree, Array]:
         """`count` points from the worst case, and the row of x (and y) that each came from."""
         picks = jax.random.choice(key, self.weights.size, (count,), p=self.weights.ravel())
@@ -45,18 +50,18 @@ class WorstCase(NamedTuple):
 
 @jax.jit
 def _mean_and_deviation(
-    copies: Atoms, weights: Array, budget: Array, temperature: Array
+    copies: Atoms, rows: Rows, budget: Array, temperature: Array
 ) -> tuple[Array, Array]:
     """Of the values that the copies give on their own."""
-    separate = jax.tree.map(lambda array: array.reshape(len(weights) * _COPIES, -1), copies)
-    values = weights[:, None] * tilt(separate, temperature).value.reshape(-1, _COPIES)
-    totals = (values - values[:, :1]).sum(0)
-    mean = budget_price(budget, temperature) + values[:, 0].sum() + totals.mean()
+    separate = jax.tree.map(lambda array: array.reshape(len(array) * _COPIES, -1), copies)
+    values = tilt(separate, temperature).value.reshape(-1, _COPIES)
+    totals = rows.mean(values - values[:, :1])
+    mean = budget_price(budget, temperature) + rows.mean(values[:, 0]) + totals.mean()
     return mean, length_and_direction(totals - totals.mean())[0] / (_COPIES - 1) ** 0.5
 
 
 @jax.jit
-def _missed_tail(copies: Atoms, weights: Array, temperature: Array) -> Array:
+def _missed_tail(copies: Atoms, rows: Rows, temperature: Array) -> Array:
     """How much value lies beyond the reach of the samples, if their weights' tail is log-normal.
 
     m samples reach about √(2·log m) deviations out, and a spread s puts the mass s out.
@@ -68,7 +73,7 @@ def _missed_tail(copies: Atoms, weights: Array, temperature: Array) -> Array:
     high, higher = jnp.quantile(logits, jnp.array([0.8413, 0.9772], logits.dtype), axis=1)
     reach = math.sqrt(2 * math.log(logits.shape[1] / _COPIES))
     nats = jnp.maximum(higher - high - reach, 0) ** 2 / 2
-    return jnp.where(is_regular, scale * jnp.sum(weights * nats), 0)
+    return jnp.where(is_regular, scale * rows.mean(nats), 0)
 
 
 def _audit(
@@ -79,19 +84,20 @@ def _audit(
     temperature: Array,
 ) -> tuple[Array, Array, Array]:
     """The standard error, a second opinion from better samples, and the likely bias."""
-    weights = landscape.batch.weights
+    rows = landscape.batch.rows
     copies = reference = sampler.sample(landscape, key, dual, _COPIES)
     if isinstance(sampler, MonteCarlo):
         reference = DEFAULT_ESTIMATOR.sample(landscape, key, dual, _COPIES)
     else:
         temperature = copies.temperature
-    opinion = dual_value(reference.atoms, weights, dual.budget, reference.temperature)
-    missed = _missed_tail(reference.atoms, weights, reference.temperature)
-    mean, deviation = _mean_and_deviation(copies.atoms, weights, dual.budget, temperature)
+    opinion = dual_value(reference.atoms, rows, dual.budget, reference.temperature)
+    missed = _missed_tail(reference.atoms, rows, reference.temperature)
+    mean, deviation = _mean_and_deviation(copies.atoms, rows, dual.budget, temperature)
     noise = 1.5 * deviation / _COPIES**0.5
     return deviation, opinion, missed + jnp.maximum(opinion - mean - noise, 0)
 
 
+@on_any_mesh("x")
 def worst_case(
     loss_fn: LossFn,
     key: Array,
@@ -106,6 +112,7 @@ def worst_case(
     weights: ArrayLike | None = None,
     linear: ArrayLike | None = None,
     chunk_size: int | None = None,
+    axis_name: AxisName = None,
 ) -> WorstCase:
     """The value of `sinkhorn_risk` for the same arguments, with its samples and diagnostics.
 
@@ -121,21 +128,25 @@ def worst_case(
     """
     check_estimator(estimator)
     sampler = MonteCarlo(2**estimator.max_level) if isinstance(estimator, Multilevel) else estimator
-    batch = make_batch(x, y, where, weights)
-    if batch.size * sampler.num_samples * batch.width > _MOST_NUMBERS:
-        raise ValueError("worst_case can return up to 2**30 numbers; use fewer rows or samples.")
+    batch = make_batch(x, y, where, weights, axis_name)
+    if batch.size * sampler.num_samples * batch.width > MOST_NUMBERS * count_devices(batch):
+        raise ValueError(
+            "worst_case returns up to 2**30 numbers a device; use fewer rows or samples, or "
+            "sinkhorn_risk for the value alone."
+        )
     landscape = make_landscape(loss_fn, batch, kernel, linear, chunk_size)
     dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
 
     draws, atoms, temperature = sampler.sample(landscape, key, dual)
-    value = dual_value(atoms, batch.weights, dual.budget, temperature)
+    value = risk_at(atoms, batch.rows, dual, temperature)
     tilted = tilt(atoms, temperature)
 
     audit_key, mean_key, growth_key = jax.random.split(jax.random.fold_in(key, 1), 3)
     standard_error, reference, bias = _audit(landscape, audit_key, dual, sampler, temperature)
     plain = landscape.losses(landscape.draw(mean_key, sampler.num_samples)[0])
-    kernel_mean = jnp.sum(batch.weights * plain.mean(-1))
-    critical = critical_temperature(landscape, landscape.random_direction(growth_key))
+    kernel_mean = batch.rows.mean(plain.mean(-1))
+    start = random_directions(growth_key, batch.rows, batch.width)
+    critical = critical_temperature(landscape, start)
     finite = is_finite(critical, temperature, is_solved=dual.temperature is None)
     premium, gap = reference - kernel_mean, jnp.abs(value - reference)
     if dual.temperature is None:
@@ -153,8 +164,8 @@ def worst_case(
         standard_error=standard_error,
         reliable=finite & is_unbiased & jnp.isfinite(value),
         samples=landscape.points(draws),
-        weights=batch.weights[:, None] * tilted.probabilities,
-        divergence=jnp.sum(batch.weights * tilted.divergence),
+        weights=batch.rows.weights[:, None] * tilted.probabilities,
+        divergence=batch.rows.mean(tilted.divergence),
         effective_sample_size=1 / jnp.sum(tilted.probabilities**2, -1),
         kernel_mean=kernel_mean,
         finite=finite,

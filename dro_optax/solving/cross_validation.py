@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import LossFn, PyTree, check_count, make_batch, take_rows
+from dro_optax.losses.arrays import PyTree, take_rows
+from dro_optax.losses.batch import LossFn, make_batch
 from dro_optax.losses.estimators import Estimator
+from dro_optax.losses.inputs import check_count
 from dro_optax.losses.kernels import Kernel
 from dro_optax.solving import full_batch
 from dro_optax.solving.balls import Ball
@@ -141,12 +143,13 @@ def cross_validate(
         )
         outcomes = full_batch.run_descents(descents, evaluate, lanes)
 
+    every_row = data.sample(data.size)
     scores = np.full((len(candidates), folds), np.inf)
     for (index, fold), outcome, multiplier in zip(fits, outcomes, multipliers, strict=True):
         fitted, ball = full_batch.unflatten(params, outcome.position), candidates[index]
         if outcome.status in (Status.CONVERGED, Status.OUT_OF_STEPS) and (
             not isinstance(ball.kernel, Kernel)
-            or has_finite_risk(objective, fitted, sample, ball, multiplier)
+            or has_finite_risk(objective, fitted, every_row, ball, multiplier)
         ):
             row_scores = np.asarray(_row_scores(scorer, fitted, on_device))
             scores[index, fold] = np.average(row_scores, weights=held_out[fold])

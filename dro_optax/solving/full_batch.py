@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from dro_optax.losses.batch import PyTree
+from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.estimators import ImportanceSampling
 from dro_optax.losses.kernels import Kernel
 from dro_optax.solving.balls import Wasserstein

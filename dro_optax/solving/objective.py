@@ -13,13 +13,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.losses.batch import Batch, LossFn, PyTree, as_floats, join_lists, make_batch
-from dro_optax.losses.dual import Atoms, dual_value, find_temperature, make_dual
+from dro_optax.losses.arrays import PyTree
+from dro_optax.losses.batch import Batch, LossFn, make_batch
+from dro_optax.losses.dual import make_dual
 from dro_optax.losses.estimators import Estimator
 from dro_optax.losses.growth import critical_temperature, is_finite
-from dro_optax.losses.kernels import Gaussian, Kernel
+from dro_optax.losses.inputs import as_floats, join_lists
+from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.landscape import Landscape, make_landscape
+from dro_optax.losses.meshes import on_any_mesh
+from dro_optax.losses.reweighting import kl_dual
 from dro_optax.losses.risk import check_estimator
+from dro_optax.losses.separable import Gaussian
 from dro_optax.losses.wasserstein import DEFAULT_ROUNDS, moves_in_box, wasserstein_dual
 from dro_optax.solving.balls import KL, Ball, SampleAverage, Wasserstein
 
@@ -28,6 +33,7 @@ jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_lev
 jit_for_one_use = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 _SCALE_PROBES = 8
+_DISTINCT_STARTS = 256
 
 
 class Data(NamedTuple):
@@ -65,37 +71,63 @@ class Objective:
     chunk_size: int | None
     fingerprint: bytes = b""  # changes with what the functions close over
 
-    def landscape(self, params: PyTree, batch: Batch, kernel: Kernel) -> Landscape:
+    def _model(self, params: PyTree) -> tuple[LossFn, ArrayLike | None]:
         matrix = None if self.linear is None else self.linear(params)
-        loss_fn = functools.partial(self.loss_fn, params)
+        return functools.partial(self.loss_fn, params), matrix
+
+    def landscape(self, params: PyTree, batch: Batch, kernel: Kernel) -> Landscape:
+        loss_fn, matrix = self._model(params)
         return make_landscape(loss_fn, batch, kernel, matrix, self.chunk_size)
 
     def losses(self, params: PyTree, batch: Batch) -> Array:
         """[rows], on the data as it is."""
-        inputs = batch.x
-        if self.linear is not None:
-            inputs = jnp.tensordot(batch.flat(), jnp.asarray(self.linear(params)), 1)
-        points = jax.tree.map(lambda leaf: leaf[:, None], inputs)
-        return batch.losses(functools.partial(self.loss_fn, params), points)[:, 0]
+        return _plain_losses(*self._model(params), batch)
 
     def risk(self, params: PyTree, key: Array, data: Data, ball: Ambiguity) -> tuple[Array, Array]:
         """The value and λ."""
-        batch, (kernel, radius, multiplier) = make_batch(data.x, data.y, weights=data.weights), ball
-        if isinstance(kernel, SampleAverage):
-            return jnp.sum(batch.weights * self.losses(params, batch)), jnp.array(jnp.inf)
-        if isinstance(kernel, KL):
-            atoms = Atoms(self.losses(params, batch)[None], masses=batch.weights[None])
-            dual, one = make_dual(1.0, radius, multiplier, batch.dtype), jnp.ones(1, batch.dtype)
-            temperature = find_temperature(atoms, one, dual)
-            return dual_value(atoms, one, dual.budget, temperature), temperature
-        if isinstance(kernel, Wasserstein):
-            landscape = self.landscape(params, batch, moves_in_box(kernel.lower, kernel.upper))
-            return wasserstein_dual(landscape, kernel.p, radius, multiplier, DEFAULT_ROUNDS)[:2]
-        dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
-        value, temperature = self.estimator.estimate(
-            self.landscape(params, batch, kernel), key, dual
-        )
-        return value, temperature / jnp.asarray(kernel.epsilon, batch.dtype)
+        return _risk(*self._model(params), key, data, ball, self.estimator, self.chunk_size)
+
+
+def _plain_losses(loss_fn: LossFn, matrix: ArrayLike | None, batch: Batch) -> Array:
+    inputs = batch.x
+    if matrix is not None:
+        inputs = jnp.tensordot(batch.flat(), jnp.asarray(matrix).astype(batch.dtype), 1)
+    return batch.losses(loss_fn, jax.tree.map(lambda leaf: leaf[:, None], inputs))[:, 0]
+
+
+@on_any_mesh("data")
+def _risk(
+    loss_fn: LossFn,
+    matrix: ArrayLike | None,
+    key: Array,
+    data: Data,
+    ball: Ambiguity,
+    estimator: Estimator,
+    chunk_size: int | None,
+) -> tuple[Array, Array]:
+    batch, (kernel, radius, multiplier) = make_batch(data.x, data.y, weights=data.weights), ball
+    if isinstance(kernel, SampleAverage):
+        return batch.rows.mean(_plain_losses(loss_fn, matrix, batch)), jnp.array(jnp.inf)
+    if isinstance(kernel, KL):
+        dual = make_dual(1.0, radius, multiplier, batch.dtype)
+        return kl_dual(_plain_losses(loss_fn, matrix, batch), batch.rows, dual)
+    if isinstance(kernel, Wasserstein):
+        moves = moves_in_box(kernel.lower, kernel.upper)
+        landscape = make_landscape(loss_fn, batch, moves, matrix, chunk_size)
+        return wasserstein_dual(landscape, kernel.p, radius, multiplier, DEFAULT_ROUNDS)[:2]
+    landscape = make_landscape(loss_fn, batch, kernel, matrix, chunk_size)
+    dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
+    value, temperature = estimator.estimate(landscape, key, dual)
+    return value, temperature / jnp.asarray(kernel.epsilon).astype(batch.dtype)
+
+
+def row_sharding(x: PyTree) -> jax.NamedSharding | None:
+    """How the rows of x are split over a mesh, if they are."""
+    for leaf in jax.tree.leaves(x):
+        sharding = getattr(leaf, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding) and len(sharding.spec) and sharding.spec[0]:
+            return jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec(sharding.spec[0]))
+    return None
 
 
 def _to_host(tree: PyTree) -> PyTree:
@@ -114,7 +146,7 @@ def _check_finite(**trees: PyTree) -> None:
 
 def clean_data(x: PyTree, y: PyTree, weights: ArrayLike | None) -> Data:
     x, y = _to_host(x), _to_host(y)
-    size = jax.eval_shape(make_batch, x, y, None, _to_host(weights)).weights.shape[0]
+    size = jax.eval_shape(make_batch, x, y, None, _to_host(weights)).rows.weights.shape[0]
     weights = np.ones(size, np.float32) if weights is None else np.asarray(weights)
     check_number("weights", weights, at_least=0, below=np.inf)
     check_number("the sum of the weights", weights.sum(), above=0)
@@ -197,7 +229,8 @@ def has_finite_risk(
     """Whether a Sinkhorn risk is finite, at its final λ."""
     assert isinstance(ball.kernel, Kernel)
     batch = make_batch(data.x, data.y)
-    noise = _normal((batch.size, batch.width))
-    direction = jnp.asarray(noise / np.linalg.norm(noise, axis=1, keepdims=True), batch.dtype)
+    noise = _normal((min(batch.size, _DISTINCT_STARTS), batch.width))
+    starts = jnp.asarray(noise / np.linalg.norm(noise, axis=1, keepdims=True), batch.dtype)
+    direction = starts[jnp.arange(batch.size) % len(starts)]
     critical = critical_temperature(objective.landscape(params, batch, ball.kernel), direction)
     return is_finite(critical, multiplier * ball.kernel.epsilon, is_solved=ball.multiplier is None)

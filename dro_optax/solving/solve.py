@@ -11,8 +11,10 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.batch import LossFn, PyTree, check_count
+from dro_optax.losses.arrays import PyTree
+from dro_optax.losses.batch import LossFn
 from dro_optax.losses.estimators import Estimator
+from dro_optax.losses.inputs import check_count
 from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.risk import DEFAULT_ESTIMATOR
 from dro_optax.solving import full_batch
@@ -27,6 +29,7 @@ from dro_optax.solving.objective import (
     clean_data,
     clean_params,
     has_finite_risk,
+    row_sharding,
     with_fingerprint,
 )
 from dro_optax.solving.progress import progress_line
@@ -134,12 +137,13 @@ def solve(
     """
     check_count("batch_size", batch_size, 1, 2**31)
     check_count("steps", 1 if steps is None else steps, 1, 2**31)
+    sharding = row_sharding(x) if optimizer is None else None
     params, data, key = clean_params(params), clean_data(x, y, weights), as_typed_key(key)
     ball = clean_ambiguity(kernel, radius, multiplier, data.x)
     if estimator is None:
         estimator = DEFAULT_ESTIMATOR if optimizer else full_batch.default_estimator(data.size)
     objective = Objective(loss_fn, project, linear, estimator, chunk_size)
-    objective, data = with_fingerprint(objective, params, data), jax.device_put(data)
+    objective, data = with_fingerprint(objective, params, data), jax.device_put(data, sharding)
 
     with progress_line("solve, round" if optimizer else "solve, evaluation", progress) as show:
         if optimizer is None:
@@ -168,6 +172,7 @@ def solve(
     else:  # one pass costs about an epoch, so the error is bounded by that of fewer rows
         value, _, price = fresh_estimate(data, 1)
         error = fresh_estimate(data.sample(MONITORED_ROWS), _COPIES)[1] * _COPIES**0.5
+    inspected = data.size if optimizer is None else MONITORED_ROWS
     if np.isnan(value) or value == -np.inf or status is Status.DIVERGED:
         value, status = np.nan, Status.DIVERGED
     elif (
@@ -175,7 +180,7 @@ def solve(
         or status is Status.INFINITE
         or (
             isinstance(kernel, Kernel)
-            and not has_finite_risk(objective, fitted, data.sample(), ball, price)
+            and not has_finite_risk(objective, fitted, data.sample(inspected), ball, price)
         )
     ):
         value, status = np.inf, Status.INFINITE

@@ -83,6 +83,20 @@ def test_losses_that_the_compiler_recomputes_with_other_rounding():
     assert_allclose(value, (LOSSES**2).max(1).mean(), rtol=1e-6)
 
 
+def test_the_hessian_follows_the_solved_multiplier():
+    def gradient(losses):
+        temperature = exact.minimize_dual(soft_mean(losses), 0.5).temperature
+        return softmax(losses / temperature, axis=1) / 4
+
+    change = LOSSES[::-1] ** 2
+    expected = (gradient(LOSSES + 1e-3 * change) - gradient(LOSSES - 1e-3 * change)) / 2e-3
+    curvature = jax.jit(lambda losses: jax.jvp(jax.grad(solved), [losses], [change + 0 * losses]))
+    assert_allclose(curvature(LOSSES)[1], expected, atol=1e-4)
+    assert_allclose(
+        np.sum(change * jax.jit(jax.hessian(solved))(LOSSES)[0, 0]), expected[0, 0], atol=1e-4
+    )
+
+
 def test_constant_losses():
     value, gradient = jax.value_and_grad(solved)(np.full((4, 8), 3.0))
     assert_allclose(value, 3)

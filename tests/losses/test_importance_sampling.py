@@ -22,11 +22,11 @@ def risk(loss, x, budget, kernel=GAUSSIAN, key=KEYS[0], **options):
     return dro.sinkhorn_risk(loss, key, x, kernel=kernel, radius=budget * kernel.epsilon, **options)
 
 
-def assert_small_bias(loss, x, kernel, phi, coldest=0.0, budgets=BUDGETS):
+def assert_small_bias(loss, x, kernel, phi, coldest=0.0, budgets=BUDGETS, tolerance=0.05):
     for budget in budgets:
         expected = exact.minimize_dual(phi, budget, coldest)
         mean = np.mean([risk(loss, x, budget, kernel, key) for key in KEYS])
-        assert abs(mean - expected.value) < 0.05 * expected.premium, budget
+        assert abs(mean - expected.value) < tolerance * expected.premium, budget
 
 
 @pytest.mark.parametrize("name", ridge_problems(1))
@@ -34,6 +34,23 @@ def assert_small_bias(loss, x, kernel, phi, coldest=0.0, budgets=BUDGETS):
 def test_bias_is_under_five_percent_of_the_premium(width, name):
     problem = ridge_problems(width)[name]
     assert_small_bias(problem.loss, problem.x, GAUSSIAN, problem.phi, problem.coldest)
+
+
+@pytest.mark.parametrize("name", ["bowl", "cap", "uneven bowl", "cone"])
+def test_bias_where_the_loss_curves_in_all_directions(name):
+    x, tolerance = ridge_problems(512)["linear"].x / 20, 0.01
+    curvatures = np.full(512, -1.0 if name == "cap" else 1.0)
+    if name == "uneven bowl":  # one width cannot fit every direction
+        curvatures, tolerance = np.random.default_rng(1).uniform(size=512), 0.1
+
+    def loss(z):
+        return jnp.linalg.norm(z, axis=1) if name == "cone" else z**2 @ curvatures / 2
+
+    phi = exact.quadratic(x, curvatures, EPSILON)
+    if name == "cone":
+        x, lengths = 0 * x, np.linspace(1, 80, 4000)[None]
+        phi = exact.by_quadrature(lengths / 2, 511 * np.log(lengths) - lengths**2 / 2)
+    assert_small_bias(loss, x, GAUSSIAN, phi, EPSILON * (name != "cone"), [5, 20], tolerance)
 
 
 def test_bias_for_a_newsvendor_with_512_products():

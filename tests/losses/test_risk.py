@@ -206,3 +206,15 @@ def test_bad_input_is_named(options, message):
 def test_counts_past_the_limits_are_refused(build, count):
     with pytest.raises(ValueError, match="static integer from"):
         build(count)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "message"),
+    [(dro.sinkhorn_risk, (1, 2**26), "fewer samples"), (dro.worst_case, (2**20, 64), "fewer rows")],
+)
+def test_sizes_past_the_limits_are_refused_while_tracing(function, shape, message):
+    def evaluate(x):
+        return function(lambda z: z[:, 0], KEY, x, kernel=dro.Gaussian(0.1))
+
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(evaluate, jax.ShapeDtypeStruct(shape, jnp.float32))

@@ -68,12 +68,13 @@ def test_plain_samples_cannot_support_a_large_budget(name):
     assert worst.multiplier == 0
 
 
-def test_a_bowl_in_many_directions_is_beyond_one_line():
-    def examine(budget):
-        ball = {"kernel": dro.Gaussian(1.0), "radius": budget}
-        return dro.worst_case(lambda z: (z**2).sum(1), KEY, np.zeros((16, 128)), **ball).reliable
+def test_a_saddle_in_many_directions_is_flagged_and_a_bowl_is_not():
+    def examine(curvatures):
+        x, ball = np.zeros((16, 128)), {"kernel": dro.Gaussian(1.0), "radius": 20.0}
+        return dro.worst_case(lambda z: z**2 @ curvatures, KEY, x, **ball).reliable
 
-    assert jax.jit(jax.vmap(examine))(jnp.array([0.3, 20.0])).tolist() == [True, False]
+    bowl, saddle = np.ones(128), np.linspace(-1, 1, 128)
+    assert jax.jit(jax.vmap(examine))(np.array([bowl, saddle])).tolist() == [True, False]
 
 
 def test_an_infinite_dual_is_not_reliable():

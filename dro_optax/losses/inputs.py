@@ -1,0 +1,90 @@
+"""Checks what users bring (lists, integers, masks, options) and turns it into arrays."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from dro_optax._checks import check_number
+from dro_optax.losses.arrays import PyTree, per_row
+
+MAX_SAMPLES = 2**20
+MOST_NUMBERS = 2**30  # in an array that cannot be taken in chunks
+
+
+def join_lists(tree: PyTree) -> PyTree:
+    """Makes each nested list of plain numbers one NumPy array, where JAX would see a pytree."""
+
+    def is_table(node: Any) -> bool:
+        return type(node) in (list, tuple) and all(np.isscalar(n) or is_table(n) for n in node)
+
+    return jax.tree.map(lambda n: np.asarray(n) if is_table(n) else n, tree, is_leaf=is_table)
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.asarray, join_lists(tree))
+
+
+def as_floats(tree: PyTree) -> PyTree:
+    """Gives all leaves one floating type of 32 bits or more, so that small moves are not lost."""
+    tree = as_arrays(tree)
+    kinds = {leaf.dtype for leaf in jax.tree.leaves(tree)}
+    if any(jnp.issubdtype(kind, jnp.complexfloating) for kind in kinds):
+        raise TypeError("Complex values have no order; pass real and imaginary parts separately.")
+    is_wide = any(kind.itemsize == 8 for kind in kinds)
+    return jax.tree.map(lambda leaf: leaf.astype(float if is_wide else jnp.float32), tree)
+
+
+def check_count(name: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int | np.integer) or not least <= value <= most:
+        raise ValueError(f"{name} must be a static integer from {least} to {most}, got {value!r}.")
+
+
+def check_chunk_size(chunk_size: int | None) -> None:
+    if chunk_size is not None:
+        check_count("chunk_size", chunk_size, 1, 2**62)
+
+
+def check_row_size(count: int, width: int) -> None:
+    if count * width > MOST_NUMBERS:
+        raise ValueError(
+            f"The {count} samples of one row, of {width} numbers each, exceed 2**30 numbers. Use "
+            "fewer samples, and average over several keys if the result is too noisy."
+        )
+
+
+def as_scalar(name: str, value: ArrayLike, dtype: Any, **bounds: float) -> Array:
+    """Checks an option. A traced negative one cannot raise, so it becomes NaN."""
+    check_number(name, value, **bounds)
+    if np.shape(value):
+        raise ValueError(f"{name} must be one number, got shape {np.shape(value)}; use jax.vmap.")
+    scalar = jnp.asarray(value).astype(dtype)
+    return _nan_if_negative(scalar) if isinstance(value, jax.core.Tracer) else scalar
+
+
+def as_masses(
+    shape: tuple[int, ...], where: ArrayLike | None, weights: ArrayLike | None, dtype: Any
+) -> Array:
+    """The mass of each entry: its row's weight, or zero under the mask."""
+    masses = jnp.ones(shape, dtype)
+    if weights is not None:
+        weights = join_lists(weights)
+        if np.shape(weights) != shape[:1]:
+            raise ValueError(f"weights must have shape {shape[:1]}, got {np.shape(weights)}.")
+        check_number("weights", weights, at_least=0, below=math.inf)
+        masses *= per_row(_nan_if_negative(jnp.asarray(weights).astype(dtype)), masses)
+    if where is not None:
+        where = jnp.asarray(where).astype(bool)
+        leading = where.shape + (1,) * (len(shape) - where.ndim)
+        if len(leading) > len(shape) or any(a not in (1, b) for a, b in zip(leading, shape)):  # noqa: B905
+            raise ValueError(f"where must have shape {shape} or {shape[:1]}, got {where.shape}.")
+        masses = jnp.where(where.reshape(leading), masses, 0)
+    return masses
+
+
+def _nan_if_negative(value: Array) -> Array:
+    return value * jnp.sqrt(jnp.where(value < 0, -1, 1).astype(value.dtype))

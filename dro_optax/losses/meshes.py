@@ -1,0 +1,123 @@
+"""Lets the losses run on Explicit meshes, and tells how many devices share a batch."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from dro_optax.losses.arrays import PyTree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _mesh_of(leaf: Any) -> AbstractMesh | None:
+    mesh = jax.typeof(leaf).sharding.mesh if isinstance(leaf, Array) else None
+    return None if mesh is None or mesh.empty else mesh
+
+
+def _find_mesh(leaves: list[Any]) -> AbstractMesh:
+    """The mesh in force, or else that of the arrays. It may be empty."""
+    context = jax.sharding.get_abstract_mesh()
+    return next(filter(None, map(_mesh_of, leaves)), context) if context.empty else context
+
+
+def count_devices(tree: PyTree) -> int:
+    """How many devices the compiler may spread these arrays over."""
+    mesh = _find_mesh(jax.tree.leaves(tree))
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def is_in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def replicated(array: Array, like: PyTree) -> Array:
+    """Has every device compute all of `array`, which is cheaper than sending it around."""
+    if count_devices(like) == 1:
+        return array
+    whole = NamedSharding(_find_mesh(jax.tree.leaves(like)), PartitionSpec())
+    return jax.lax.with_sharding_constraint(array, whole)
+
+
+def with_auto_closure(function: Callable[[PyTree], Array], example: PyTree) -> Callable[..., Array]:
+    """`function`, fit for a loop that is differentiated inside `on_any_mesh`.
+
+    The loop adds up gradients for what its body closes over, and cannot if that is Explicit.
+    """
+    converted, closure = jax.closure_convert(function, example)
+    shardings = [jax.typeof(leaf).sharding for leaf in closure]
+    auto = jax.sharding.get_abstract_mesh()
+    is_explicit = [bool(sharding.mesh.explicit_axes) for sharding in shardings]
+    closure = [_move(a, auto) if flag else a for a, flag in zip(closure, is_explicit, strict=True)]
+
+    def restore(leaf: Array, sharding: NamedSharding, was_explicit: bool) -> Array:
+        if not was_explicit:
+            return leaf
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.reshard(leaf, sharding)
+
+    return lambda argument: converted(argument, *map(restore, closure, shardings, is_explicit))
+
+
+def _move(tree: PyTree, mesh: AbstractMesh, row_axes: Any = None) -> PyTree:
+    """Retypes arrays for `mesh`, with their rows split over `row_axes` where they divide."""
+    names = (row_axes,) if isinstance(row_axes, str) else row_axes or ()
+    parts = math.prod(mesh.shape[name] for name in names)
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Array):
+            return leaf
+        spec = [row_axes] if leaf.ndim and len(leaf) % parts == 0 else []
+        return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return jax.tree.map(move, tree)
+
+
+def on_any_mesh(batch_argument: str) -> Callable[[Function], Function]:
+    """Runs a loss with Explicit axes made Auto, so that it is free to reshape and index.
+
+    The user's functions close over explicitly sharded parameters, so they run with the axes
+    Explicit again. Their inputs, and our results, have their rows split like `batch_argument`.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=callable)
+            explicit = _find_mesh(leaves)
+            if not explicit.explicit_axes:
+                return function(*args, **kwargs)
+            auto = explicit.update_axis_types(dict.fromkeys(explicit.explicit_axes, AxisType.Auto))
+            batch = inspect.signature(function).bind(*args, **kwargs).arguments[batch_argument]
+            specs = (jax.typeof(a).sharding.spec for a in jax.tree.leaves(batch) if _mesh_of(a))
+            row_axes = next((spec[0] for spec in specs if len(spec) and spec[0]), None)
+
+            def call_back(users_function: Callable[..., Any], *inputs: Any) -> Any:
+                with jax.sharding.use_abstract_mesh(explicit):
+                    outputs = users_function(*_move(inputs, explicit, row_axes))
+                return _move(outputs, auto)
+
+            def run(arrays: dict[int, Array]) -> Any:
+                with jax.sharding.use_abstract_mesh(auto):
+                    arrays = _move(arrays, auto)
+                    args, kwargs = structure.unflatten(
+                        functools.partial(call_back, leaf)
+                        if callable(leaf)
+                        else arrays.get(i, leaf)
+                        for i, leaf in enumerate(leaves)
+                    )
+                    results = function(*args, **kwargs)
+                with jax.sharding.use_abstract_mesh(explicit):
+                    return _move(results, explicit, row_axes)
+
+            # Only `jit` can tell which devices are meant where no mesh has been set.
+            return jax.jit(run)({i: leaf for i, leaf in enumerate(leaves) if _mesh_of(leaf)})
+
+        return cast(Function, wrapper)
+
+    return decorate

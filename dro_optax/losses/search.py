@@ -1,0 +1,82 @@
+"""Finds the direction in which each row's loss changes, from a few input gradients."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dro_optax.losses.arrays import length_and_direction
+from dro_optax.losses.dual import Dual, gaussian_temperature
+from dro_optax.losses.landscape import Landscape
+from dro_optax.losses.loops import repeat
+from dro_optax.losses.noise import Draws, components, expand
+from dro_optax.losses.rows import Rows
+
+_PAIRS = 2
+
+
+class Search(NamedTuple):
+    direction: Array  # [rows, width]
+    evidence: Array  # [rows], the length of the summed unit gradients; zero until one is seen
+    slope: Array  # [rows], the first seen
+    shift: Array  # [rows], how far the row would move if its loss were linear
+
+
+def draws_to_search(steps: int) -> int:
+    """How many leading draws of each row `search` uses up."""
+    return 1 + steps * _PAIRS
+
+
+def search(landscape: Landscape, noise: Draws, rows: Rows, dual: Dual, steps: int) -> Search:
+    def climb(step: Array, found: Search) -> Search:
+        return _advance(found, landscape.slopes(*_draws(noise, found, step)), rows, dual)
+
+    return repeat(climb, steps, _start(noise, rows))
+
+
+@jax.jit
+def borrow_direction(direction: Array, evidence: Array, rows: Rows) -> Array:
+    """A row whose loss looks flat all around is most likely to change where another's does."""
+    is_lost = (evidence == 0) & (rows.max(evidence) > 0)
+    return jnp.where(is_lost[:, None], rows.best(direction, evidence)[None], direction)
+
+
+@jax.jit
+def _start(noise: Draws, rows: Rows) -> Search:
+    random, zeros = expand(noise.columns(0, 1), rows.weights)[:, 0], jnp.zeros_like(rows.weights)
+    return Search(random / jnp.linalg.norm(random, axis=-1, keepdims=True), zeros, zeros, zeros)
+
+
+@jax.jit
+def _draws(noise: Draws, found: Search, step: Array) -> tuple[Draws, Array]:
+    """Mirrored points around the present guess, and the weights that average their gradients."""
+    plain = noise.columns(1 + step * _PAIRS, _PAIRS)
+    assert plain.sets is not None
+    dtype, width = plain.sets.dtype, plain.sets.shape[-1]
+    near = found.shift[:, None] + jnp.array([[0.4, 1.3, -0.4, -1.3]], dtype)
+    # Without a gradient the direction is random, so it takes √width times as far to find one.
+    far = width**0.5 * (4 + found.shift[:, None]) * jnp.array([[1, 10, -1, -10]], dtype)
+    positions = jnp.where((step == 0) | (found.evidence[:, None] > 0), near, far)
+    lengthwise = components(plain, found.direction)[0]
+    steps = positions - jnp.hstack([lengthwise, -lengthwise])
+    # Slightly uneven, so that opposite gradients at the bottom of a bowl do not cancel.
+    mix = jnp.array([0.251, 0.252, 0.249, 0.248], dtype)
+    return Draws(jnp.hstack([plain.sets, -plain.sets]), plain.signs, found.direction, steps), mix
+
+
+@jax.jit
+def _advance(found: Search, gradient: Array, rows: Rows, dual: Dual) -> Search:
+    slope, heading = length_and_direction(gradient)
+    # Older gradients count for less, so that opposite ones on one line never cancel.
+    total = 0.7 * found.evidence[:, None] * found.direction + heading
+    evidence = jnp.linalg.norm(total, axis=-1, keepdims=True)
+    direction = jnp.where(evidence > 0, total / evidence, found.direction)
+    # Far out, a curved loss is steep; only the first slope, at the row, predicts the shift.
+    slope = jnp.where(rows.max(found.slope) > 0, found.slope, slope)
+    typical = gaussian_temperature(slope, rows, jnp.full((), 0.5, slope.dtype))
+    if dual.temperature is None:
+        shift = jnp.sqrt(2 * dual.budget) * jnp.where(slope > typical, slope / typical, 1)
+    else:
+        shift = jnp.where(typical > 0, jnp.maximum(slope, typical) / dual.temperature, 0)
+    return Search(direction, evidence[:, 0], slope, jnp.minimum(shift, 1e6))
