@@ -1,6 +1,13 @@
+import hypothesis
 import jax
 
 # Implicit broadcasting between ranks hides shape faults, and users may have it switched off.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # For the sharding tests. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
+
+# The same examples on every run. The first one compiles, so none can have a deadline.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")

@@ -11,14 +11,20 @@ from jax import lax
 from dro_optax.linalg.arrays import adjoint, identity_like, matmul, outer
 from dro_optax.linalg.blocks import Triangle
 
-# This many rows are eliminated one by one. XLA leaves narrower loops unvectorised.
-PANEL = 64
+# About this many rows are eliminated one by one. XLA leaves loops under 48 wide unvectorised.
+_PANEL = 64
+VECTOR = 8
+
+
+def count_panels(size: int) -> int:
+    return max(1, round(size / _PANEL))
 
 
 def inverse_cholesky(blocks: Triangle) -> Triangle:
     """The lower triangular P with P·A·Pᴴ = I, for a stack of positive definite A of norm near 1.
 
-    Each block of P comes as its adjoint. All products then have the form a·bᴴ, XLA's fastest.
+    Each block of P comes as its adjoint, so that no product has the slow form aᴴ·b. The masks on
+    the transposes change no entry, but keep XLA from folding them back into that form.
     """
     rest = [list(row) for row in blocks]
     lower: Triangle = [[] for _ in blocks]
@@ -30,33 +36,42 @@ def inverse_cholesky(blocks: Triangle) -> Triangle:
             for k in range(j + 1, i + 1):
                 rest[i][k] -= outer(lower[i][j], lower[k][j])
         sums = [sum(outer(inverse[k][i], lower[j][k]) for k in range(i, j)) for i in range(j)]
-        inverse.append([outer(jnp.asarray(total), -pivot) for total in sums] + [adjoint(pivot)])
+        inverse.append(
+            [outer(jnp.asarray(total), -pivot) for total in sums] + [jnp.triu(adjoint(pivot))]
+        )
     return inverse
 
 
 @jax.jit  # Each block size is traced once.
 def _invert_block(a: jax.Array) -> jax.Array:
-    """Grows P by a panel of rows at a time, in a loop whose code is the same at every size."""
     size = a.shape[-1]
-    if size <= PANEL:
+    panels = count_panels(size)
+    if panels == 1:
         return _eliminate(a)
-    if padding := -size % PANEL:
+    width = VECTOR * -(-size // (VECTOR * panels))
+    if padding := -size % width:
         padded = jnp.pad(a, [(0, 0), (0, padding), (0, padding)])
         corner = jnp.diag(jnp.arange(size + padding) >= size).astype(a.dtype)
-        return _invert_block(padded + corner[None])[:, :size, :size]
+        return _invert_in_panels(padded + corner[None], width)[:, :size, :size]
+    return _invert_in_panels(a, width)
+
+
+def _invert_in_panels(a: jax.Array, width: int) -> jax.Array:
+    """Grows P by a panel of rows at a time, in a loop whose code is the same at every size."""
+    size = a.shape[-1]
     columns = jnp.arange(size, dtype=jnp.int32)[None, None]
+    offsets = columns[..., :width].mT
 
     # Finished rows hold P. Right of the diagonal, until used, they hold the adjoint of its inverse.
     def add_panel(panel: jax.Array, table: jax.Array) -> jax.Array:
-        start = panel * PANEL
-        lower = adjoint(_slice(table, start, PANEL, 2))
-        rows = jnp.where(columns >= start, _slice(a, start, PANEL, 1), 0) - matmul(lower, table)
-        pivot = _eliminate(_slice(rows, start, PANEL, 2))
-        rows = lax.dynamic_update_slice_in_dim(rows, identity_like(pivot), start, 2)
-        table = lax.dynamic_update_slice_in_dim(table, jnp.zeros_like(lower.mT), start, 2)
-        return lax.dynamic_update_slice_in_dim(table, matmul(pivot, rows), start, 1)
+        start = panel * width
+        lower = jnp.where(columns < start + offsets, adjoint(_slice(table, start, width, 2)), 0)
+        rows = jnp.where(columns >= start, _slice(a, start, width, 1), 0) - matmul(lower, table)
+        pivot = _eliminate(_slice(rows, start, width, 2))
+        table = _write(table, matmul(pivot, rows), start, 1)
+        return _write(table, _write(jnp.zeros_like(lower.mT), pivot, start, 1), start, 2)
 
-    return lax.fori_loop(0, size // PANEL, add_panel, jnp.zeros_like(a))
+    return lax.fori_loop(0, size // width, add_panel, jnp.zeros_like(a))
 
 
 def _eliminate(a: jax.Array) -> jax.Array:
@@ -82,3 +97,7 @@ def _eliminate(a: jax.Array) -> jax.Array:
 
 def _slice(x: jax.Array, start: jax.Array, size: int, axis: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+
+def _write(x: jax.Array, part: jax.Array, start: jax.Array, axis: int) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(x, part, start, axis, allow_negative_indices=False)

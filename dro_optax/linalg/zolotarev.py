@@ -12,7 +12,7 @@ from jax import lax
 
 from dro_optax.linalg.arrays import across, identity_like, inner, matmul, nonzero, outer, times
 from dro_optax.linalg.blocks import Triangle, join_hermitian, spans, triangle
-from dro_optax.linalg.cholesky import PANEL, inverse_cholesky
+from dro_optax.linalg.cholesky import VECTOR, count_panels, inverse_cholesky
 from dro_optax.linalg.coefficients import Rational, zolotarev_rational
 from dro_optax.linalg.newton_schulz import polish
 
@@ -35,7 +35,8 @@ def zolotarev(x: jax.Array, tolerance: float) -> jax.Array:
 
 def _rational_step(x: jax.Array, rational: Rational) -> jax.Array:
     is_tall = x.shape[1] > x.shape[2]
-    cuts = spans(min(x.shape[1:]), _BLOCKS_A_SIDE, PANEL)
+    size = min(x.shape[1:])
+    cuts = spans(size, min(_BLOCKS_A_SIDE, count_panels(size)), VECTOR)
     panels = [_turn(x[:, :, cut], 1) if is_tall else _turn(x[:, cut], 2) for cut in cuts]
     gram = triangle(len(cuts), lambda i, j: (across if is_tall else outer)(panels[i], panels[j]))
     squares = sum(

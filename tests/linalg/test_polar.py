@@ -8,6 +8,7 @@ import pytest
 
 import dro_optax as dro
 from dro_optax.linalg import newton_schulz as ns
+from dro_optax.linalg import zolotarev
 from dro_optax.linalg.arrays import split_scale
 from dro_optax.linalg.batches import map_list, map_stack
 from dro_optax.linalg.coefficients import FLOOR, minimax_quintics, zolotarev_rational
@@ -36,8 +37,13 @@ def test_contract(method, tolerance, shape):
     check_hard_matrices(shape, method, tolerance)
 
 
-def test_contract_with_blocks_of_several_panels():
+def test_contract_with_blocks_of_several_panels(monkeypatch):
+    monkeypatch.setattr(zolotarev, "_BLOCKS_A_SIDE", 2)
     check_hard_matrices((331, 340), "zolotarev", 0.05, scales=np.ones(1))
+
+
+def test_contract_with_four_blocks_a_side():
+    check_hard_matrices((260, 229), "zolotarev", 0.05, scales=np.ones(1))
 
 
 @each_method
@@ -80,11 +86,13 @@ def test_contract_in_16_bit_arithmetic(arithmetic, stray, shape, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(4, 50_001), (64, 2048)])
-def test_rank_one_with_entries_of_one_size(shape):
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_rank_one_with_entries_of_one_size(shape, is_tall):
     """The rounding of these matrices' long sums does not cancel."""
     rng = np.random.default_rng(0)
     heights = rng.uniform(0.3, 1, (30, 2, 1)).repeat(shape[0] // 2, 1)
     x = heights * rng.choice([-1.0, 1.0], (30, 1, shape[1]))
+    x = x.swapaxes(1, 2) if is_tall else x
     errors = dro.polar(x, tolerance=0.05).factor - x / np.linalg.norm(x, axis=(1, 2), keepdims=True)
     assert np.linalg.norm(errors, axis=(1, 2)).max() <= 0.05
 
