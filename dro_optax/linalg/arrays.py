@@ -1,11 +1,23 @@
 """Small operations on stacks of matrices, `[..., rows, columns]`."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 MATRIX_AXES = (-2, -1)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def promoting(function: Function) -> Function:
+    """Lets types mix inside, whatever the user's setting.
+
+    This is for sums over a tree of mixed precision, and for Optax, which mixes counts and floats.
+    """
+    return jax.numpy_dtype_promotion("standard")(function)
 
 
 def as_inexact(x: ArrayLike) -> jax.Array:

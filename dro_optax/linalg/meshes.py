@@ -56,7 +56,11 @@ def keeping_sharding(function: Callable[..., Any], like: Any, *arguments: Any) -
     return jax.tree.map(follow, like, function(*arguments))
 
 
-def varies_across_devices(x: jax.Array) -> bool:
-    """Whether, inside `shard_map`, each device holds a different array."""
-    kind = jax.typeof(x)
-    return bool(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+def refuse_slices(gradients: Any) -> None:
+    """Raises if, inside `shard_map`, each device holds different gradients."""
+    for kind in map(jax.typeof, jax.tree.leaves(gradients)):
+        if kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma:
+            raise ValueError(
+                "Inside shard_map these gradients differ between devices, so each may be only a "
+                "slice of its matrix. Update outside shard_map, or after lax.pmean on whole arrays."
+            )

@@ -68,7 +68,22 @@ def nuclear_norm(
     >>> jax.grad(nuclear_norm)(jnp.diag(jnp.array([2.0, 2.0, 0.0]))).diagonal().tolist()
     [1.0, 1.0, 0.0]
     """
+    check_method(tolerance, method)
+    return _nuclear_norm(widen(x), tolerance, method)
+
+
+# Spares a gradient the derivative of the factor, which takes a second decomposition.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _nuclear_norm(x: jax.Array, tolerance: float, method: Method | None) -> jax.Array:
     return polar(x, tolerance=tolerance, method=method).nuclear_norm
+
+
+@_nuclear_norm.defjvp
+def _nuclear_norm_jvp(
+    tolerance: float, method: Method | None, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    factor, norm = polar(*primals, tolerance=tolerance, method=method)
+    return norm, inner(*tangents, factor)
 
 
 def check_method(tolerance: float, method: Method | None) -> None:

@@ -10,7 +10,7 @@ import optax
 from jax import lax
 from jax.tree_util import Partial
 
-from dro_optax.linalg.arrays import nonzero, times
+from dro_optax.linalg.arrays import nonzero, promoting, times
 from dro_optax.steps.core import Radius, robust_step
 from dro_optax.steps.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
@@ -76,11 +76,13 @@ def certified_descent(
         joint=True,
     )
 
+    @promoting
     def init(params: Any) -> CertifiedState:
         robust = directions.init(params)
         dtype = jnp.result_type(*jax.tree.leaves(robust.statistics))
         return CertifiedState(robust, *(jnp.zeros([], x) for x in (dtype, dtype, jnp.int32)))
 
+    @promoting
     def update(
         updates: Any,
         state: CertifiedState,
@@ -156,7 +158,13 @@ def _search(
     promise = jnp.where(value == 0, slope, jnp.abs(value).astype(slope.dtype))
     first = _guarantee(slope, nonzero(promise))
     start = nonzero(jnp.where(last > 0, last / 2, first))
-    return lax.while_loop(is_open, attempt, _Trial(jnp.int32(0), start, jnp.bool(False)))
+    trial = _Trial(jnp.int32(0), start, jnp.bool(False))
+    # Called eagerly, `while_loop` would compile the loss anew at every step.
+    while not isinstance(goes_on := is_open(trial), jax.core.Tracer):
+        if not goes_on:
+            return trial
+        trial = attempt(trial)
+    return lax.while_loop(is_open, attempt, trial)
 
 
 def _accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,13 @@ import optax
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import as_inexact, real_dtype, working_dtype
-from dro_optax.linalg.meshes import varies_across_devices
+from dro_optax.linalg.arrays import as_inexact, promoting, real_dtype, working_dtype
+from dro_optax.linalg.meshes import refuse_slices
 from dro_optax.steps.layout import Layout
 from dro_optax.steps.noise import Estimator, GradientNoise, MicrobatchNoise
 from dro_optax.steps.norms import Norm
 from dro_optax.steps.paths import flatten_by_path
-from dro_optax.steps.samples import matching_samples, rescaled_like
+from dro_optax.steps.samples import matching_samples
 from dro_optax.steps.state import RobustState, Statistics
 from dro_optax.steps.step import Matrices, Rule, Step
 from dro_optax.steps.sweep import sweep
@@ -94,7 +94,6 @@ def robust_step(
         samples: list[Any] = [None] * len(leaves)
         if isinstance(radius, MicrobatchNoise):
             samples = matching_samples(updates, sample_grads, "MicrobatchNoise")
-            samples = rescaled_like(updates, samples)
         results = sweep(layout.views(updates), step, leaves, samples)
         values, averages, statistics = zip(*results, strict=True)
         return _refill(updates, values), RobustState(
@@ -106,6 +105,7 @@ def robust_step(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+@promoting
 def value_at(option: Any, count: jax.Array) -> Any:
     return option(count) if callable(option) else option
 
@@ -126,11 +126,7 @@ def _fresh_statistics(leaf: ArrayLike, view: View) -> jax.Array:
 
 def _gather(updates: Any, state: RobustState) -> list[Matrices]:
     gradients = list(map(as_inexact, jax.tree.leaves(updates)))
-    if any(map(varies_across_devices, gradients)):
-        raise ValueError(
-            "Inside shard_map these gradients differ between devices, so each may be only a slice "
-            "of its matrix. Update outside shard_map, or after lax.pmean on whole matrices."
-        )
+    refuse_slices(gradients)
     if not gradients:
         return []
     averages = jax.tree.leaves(state.gradient_average) or [None] * len(gradients)

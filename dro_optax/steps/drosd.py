@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import as_inexact, widen
+from dro_optax.linalg.arrays import as_inexact, promoting, widen
 from dro_optax.steps.core import Radius, is_zero, robust_step, value_at
 from dro_optax.steps.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
@@ -116,6 +116,7 @@ def _widened(inner: optax.GradientTransformation) -> optax.GradientTransformatio
     In 16 bits Adam's second moment stops moving, and its epsilon can round to zero.
     """
 
+    @promoting
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         wide, params = jax.tree.map(widen, (updates, params))
         wide, state = inner.update(wide, state, params)

@@ -15,9 +15,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import adjoint, as_inexact, matmul, nonzero, times, widen
-from dro_optax.linalg.meshes import keeping_sharding
-from dro_optax.steps.samples import matching_samples, rescaled_like
+from dro_optax.linalg.arrays import adjoint, as_inexact, matmul, nonzero, promoting, times, widen
+from dro_optax.linalg.meshes import keeping_sharding, refuse_slices
+from dro_optax.steps.samples import matching_samples, sample_scale, sum_rows
 
 Covariance = Literal["full", "diagonal"]
 
@@ -26,6 +26,7 @@ _MOST_NEWTON_STEPS = 50
 _MOST_ROWS = 4096
 
 
+@promoting
 def moment_set_value(
     step: Any,
     sample_grads: Any,
@@ -91,6 +92,7 @@ def scale_by_moment_set(
                 f"{len(samples[0])}. Average them into microbatches, or use 'diagonal'."
             )
         gradients = jax.tree.map(as_inexact, updates)
+        refuse_slices(gradients)
         return (_shortest(gradients, samples, gamma, covariance) if samples else updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
@@ -108,7 +110,7 @@ def _rows(samples: jax.Array) -> jax.Array:
 
 def _residuals(rows: jax.Array) -> jax.Array:
     """R, with Σ = RᵀR."""
-    return (rows - rows.mean(0, keepdims=True)) / math.sqrt(len(rows))
+    return (rows - sum_rows(rows)[None] / len(rows)) / math.sqrt(len(rows))
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -117,12 +119,14 @@ def _shortest(updates: Any, samples: list[jax.Array], gamma: ArrayLike, covarian
     return keeping_sharding(functools.partial(_shift, shifts), updates, updates, samples, gamma)
 
 
+@promoting
 def _shift(solve: Any, updates: Any, samples: list[jax.Array], gamma: ArrayLike) -> Any:
     gradients = jax.tree.leaves(updates)
-    residuals = [_residuals(_rows(x)) for x in rescaled_like(updates, samples)]
+    residuals = [_residuals(_rows(x)) for x in samples]
     # In units of the largest residual, no square leaves the floating-point range.
     unit = nonzero(jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in residuals]).max())
     residuals = [times(1 / unit, x) for x in residuals]
+    unit *= sample_scale(gradients, samples)
     means = [times(1 / unit, widen(x).ravel()) for x in gradients]
     shifts = solve(means, residuals, jnp.asarray(gamma, unit.dtype))
     leaves = [
@@ -149,7 +153,7 @@ def _full_shifts(
 def _diagonal_shifts(
     means: list[jax.Array], residuals: list[jax.Array], gamma: jax.Array
 ) -> list[jax.Array]:
-    variances = [jnp.sum(jnp.abs(r) ** 2, 0) for r in residuals]
+    variances = [sum_rows(jnp.abs(r) ** 2) for r in residuals]
     joined = jnp.concatenate(variances)
     loads = jnp.sqrt(joined) * jnp.concatenate([jnp.abs(mean) for mean in means])
     ridge = _ridge(nonzero(joined), loads, gamma)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dro_optax.linalg.arrays import nonzero, times, widen
+from dro_optax.linalg.arrays import nonzero, promoting, widen
 from dro_optax.steps.paths import flatten_by_path
 
 
@@ -33,18 +33,22 @@ def matching_samples(tree: Any, sample_grads: Any, user: str) -> list[jax.Array]
     return samples
 
 
-def rescaled_like(gradient: Any, samples: list[jax.Array]) -> list[jax.Array]:
-    """Where the gradient is a multiple of the samples' mean, gives the samples that factor too.
+def sum_rows(x: jax.Array) -> jax.Array:
+    """`x.sum(0)`, which XLA's CPU backend takes 25 times as long over."""
+    return jnp.tensordot(jnp.ones(len(x), x.dtype), x, 1, precision="highest")
+
+
+@promoting
+def sample_scale(gradients: list[jax.Array], samples: list[jax.Array]) -> jax.Array:
+    """Where the gradient is a multiple of the samples' mean, the size of that factor, or else one.
 
     Clipping earlier in a chain shrinks the gradient alone, and its noise would then swamp it.
     """
-    samples = list(map(widen, samples))
-    gradients, means = list(map(widen, jax.tree.leaves(gradient))), [x.mean(0) for x in samples]
+    gradients, means = list(map(widen, gradients)), [sum_rows(widen(x)) / len(x) for x in samples]
 
     def dot(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
         return jnp.asarray(sum(jnp.sum((x.conj() * y).real) for x, y in zip(a, b, strict=True)))
 
     along = dot(gradients, means)
     factor = along / nonzero(dot(means, means))
-    is_multiple = factor * along > 0.9999 * dot(gradients, gradients)
-    return [times(jnp.where(is_multiple, factor, 1), x) for x in samples]
+    return jnp.where(factor * along > 0.9999 * dot(gradients, gradients), jnp.abs(factor), 1)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dro_optax.linalg.arrays import promoting
 from dro_optax.steps.paths import is_box, unbox
 
 
@@ -28,6 +29,7 @@ class Statistics(NamedTuple):
         return cls(*jnp.unstack(jnp.asarray(packed), axis=-1))
 
     @classmethod
+    @promoting
     def total(cls, leaves: list[jax.Array]) -> "Statistics":
         """The sums over all the matrices of all these packed leaves."""
         return cls.unpack(jnp.vstack([x.reshape(-1, len(cls._fields)) for x in leaves]).sum(0))

@@ -44,6 +44,7 @@ class Step:
     norm: Norm = field(metadata={"static": True})
     joint: bool = field(metadata={"static": True})
     shape_factor: bool = field(metadata={"static": True})
+    noise_scale: ArrayLike = 1.0
 
     def measure(self, matrices: Matrices, samples: Any) -> Matrices:
         """Advances the momentum, and finds its direction, norm and radius."""
@@ -63,6 +64,7 @@ class Step:
             variance = average_variance(self.momentum, jnp.maximum(self.number - 1, 1))
             seen = Observation(gradient, old, variance, samples, self.number)
             error, ratio = self.radius.error(seen, self.norm, statistics.norm_ratio)
+            error = times(self.noise_scale, error)
             # Independent errors add in squares.
             radius, carried = (
                 jnp.hypot((1 - part) * statistics.momentum_error, part * error)
@@ -80,7 +82,9 @@ class Step:
         """Gives the directions their length, from their own norm and radius or from `totals`."""
         direction, average, packed = matrices
         statistics = Statistics.unpack(packed)
-        size, radius = totals or (statistics.norm, statistics.radius)
+        size, radius = (
+            x.astype(packed.dtype) for x in totals or (statistics.norm, statistics.radius)
+        )
         length, running = (
             jnp.broadcast_to(x, statistics.norm.shape).astype(packed.dtype)
             for x in self.rule(size, radius, statistics.running_norm, self.number)

@@ -1,5 +1,6 @@
 """Takes a step on every leaf of a tree, compiling it once for each kind of matrix."""
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 
 from dro_optax.linalg.batches import batch_limit, map_list, map_stack
 from dro_optax.linalg.meshes import keeping_sharding
-from dro_optax.steps.noise import Estimator
+from dro_optax.steps.noise import Estimator, MicrobatchNoise
+from dro_optax.steps.samples import sample_scale
 from dro_optax.steps.state import Statistics
 from dro_optax.steps.step import Matrices, Step
 from dro_optax.steps.view import View
@@ -32,6 +34,9 @@ def sweep(
 def _sweep(
     views: tuple[View, ...], step: Step, leaves: list[Matrices], samples: list[Any]
 ) -> list[Matrices]:
+    if isinstance(step.radius, MicrobatchNoise):
+        scale = sample_scale([leaf.values for leaf in leaves], samples)
+        step = dataclasses.replace(step, noise_scale=scale)
     stacks = [leaf.reshaped(view.fold) for view, leaf in zip(views, leaves, strict=True)]
     samples = [
         rows if rows is None else jax.vmap(view.fold, out_axes=-3)(rows)

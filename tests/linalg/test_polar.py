@@ -13,6 +13,7 @@ from dro_optax.linalg.arrays import split_scale
 from dro_optax.linalg.batches import map_list, map_stack
 from dro_optax.linalg.coefficients import FLOOR, minimax_quintics, zolotarev_rational
 from tests.linalg.spectra import assert_contract, hard_matrices
+from tests.steps.helpers import float64_mode
 
 METHODS = [("svd", 0.0), ("zolotarev", 0.05), ("newton_schulz", 0.05)]
 SCALES = np.array([1e-30, 1e-10, 1.0, 1e30])
@@ -59,11 +60,8 @@ def test_contract_at_other_tolerances(method, tolerance):
 
 @each_method
 def test_float64_contract(method, tolerance):
-    jax.config.update("jax_enable_x64", True)
-    try:
+    with float64_mode():
         check_hard_matrices((19, 41), method, tolerance * 1e-8, np.float64, 1e-12)
-    finally:
-        jax.config.update("jax_enable_x64", False)
 
 
 @pytest.mark.parametrize(("arithmetic", "stray"), [(ns.FLOAT16, 0.05), (ns.BFLOAT16, 0.2)])

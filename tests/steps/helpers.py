@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,15 @@ import numpy as np
 import dro_optax as dro
 
 EXACT = dro.Nuclear(tolerance=0.0)
+
+
+@contextlib.contextmanager
+def float64_mode():
+    jax.config.update("jax_enable_x64", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def normal(*shape, seed=0):

@@ -186,7 +186,7 @@ def test_gradient_through_the_optimizer():
 @pytest.mark.parametrize("joint", [False, True])
 def test_many_alike_leaves_equal_their_stack(joint):
     """These are too large for one batch, so both forms run as loops."""
-    stack = normal(5, 4, 12_000)
+    stack = normal(5, 4, 24_000)
     tx = dro.scale_by_shrinkage(1.0, 100.0, momentum=0.5, joint=joint, norm=EXACT)
     factors, norms = polar64((stack + 2 * stack[::-1]) / 3)
     lengths = (np.full(5, norms.sum()) if joint else norms) / 200 - 1 / 200
@@ -197,10 +197,10 @@ def test_many_alike_leaves_equal_their_stack(joint):
 
 def test_program_and_workspace_do_not_grow_with_depth():
     def measure(layers):
-        params = [jax.ShapeDtypeStruct((32, 4096), jnp.float32)] * layers
+        params = [jax.ShapeDtypeStruct((32, 8192), jnp.float32)] * layers
         tx = dro.drosd(0.02)
         state = jax.eval_shape(tx.init, params)
-        assert optax.tree.size(state) <= layers * (32 * 4096 + 6) + 4
+        assert optax.tree.size(state) <= layers * (32 * 8192 + 6) + 4
         compiled = jax.jit(tx.update).lower(params, state).compile()
         return compiled.as_text().count(" dot("), compiled.memory_analysis().temp_size_in_bytes
 

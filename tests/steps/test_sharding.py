@@ -124,5 +124,6 @@ def test_shard_map_takes_whole_matrices_and_refuses_slices():
 
     update = mapped(lambda x: run(tx, jax.lax.pmean(x[0], "data"))[0])(parts)
     np.testing.assert_allclose(update, run(tx, parts.mean(0))[0], atol=1e-5)
-    with pytest.raises(ValueError, match="slice"):
-        mapped(lambda x: run(tx, x)[0])(parts[0])
+    for tx in (dro.drosd(0.02), dro.scale_by_moment_set(0.5)):
+        with pytest.raises(ValueError, match="slice"):
+            mapped(lambda x, tx=tx: run(tx, x, sample_grads=jnp.stack([x, x]))[0])(parts[0])
