@@ -22,12 +22,12 @@ ESTIMATORS = [dro.ImportanceSampling(32), dro.MonteCarlo(32)]
 
 
 def cases(width):
-    """name: (loss, x, φ, critical temperature). The last three change in many directions."""
+    """name: (loss, x, φ, critical temperature). The last six change in many directions."""
     ridges = ridge_problems(width)
     x = ridges["linear"].x
     curvatures = np.random.default_rng(1).uniform(size=width)
 
-    def bowl(x):
+    def bowl(x, curvatures=curvatures):
         phi = exact.quadratic(x, curvatures, EPSILON)
         return lambda z: z**2 @ curvatures / 2, x, phi, EPSILON * curvatures.max()
 
@@ -40,6 +40,9 @@ def cases(width):
         ),
         "quadratic": bowl(x),
         "quadratic, near its minimum": bowl(x / 20),
+        "round bowl, near its minimum": bowl(x / 20, np.ones(width)),
+        "bowl in 16 of the directions": bowl(x / 20, 1.0 * (np.arange(width) < 16)),
+        "saddle, near its centre": bowl(x / 20, np.linspace(1, -1, width)),
     }
 
 

@@ -18,6 +18,7 @@ from dro_optax.losses.boxes import box, check_inside_box
 from dro_optax.losses.dual import Atoms, mixture_log_ratio, tilt
 from dro_optax.losses.inputs import (
     MAX_SAMPLES,
+    as_key,
     as_scalar,
     check_chunk_size,
     check_count,
@@ -34,7 +35,9 @@ _STRONGEST_PULL = 1e12
 class _Cube:
     """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature."""
 
-    extra_noise = 0
+    @staticmethod
+    def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
+        return jax.random.uniform(key, (count, width), dtype, -1, 1)
 
     @staticmethod
     @jax.jit
@@ -46,7 +49,7 @@ class _Cube:
     @jax.jit
     def sample(pull: Array, noise: Array) -> Array:
         rate = jnp.maximum(jnp.abs(pull), 1e-12)
-        uniform = jnp.minimum((1 + jax.lax.erf(noise / 2**0.5)) / 2, 1 - 1e-7)
+        uniform = jnp.minimum((1 + noise) / 2, 1 - 1e-7)
         inwards = -jnp.log1p(uniform * jnp.expm1(-2 * rate)) / rate
         return jnp.where(pull < 0, inwards - 1, 1 - inwards)
 
@@ -67,7 +70,9 @@ class _Ball:
     within a small factor of exp(pull·move).
     """
 
-    extra_noise = 2
+    @staticmethod
+    def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
+        return jax.random.normal(key, (count, width + 2), dtype)
 
     @staticmethod
     @jax.jit
@@ -138,7 +143,8 @@ def adversarial_risk(
 ) -> Array:
     """mean_i τ·log E exp(loss(z, y_i)/τ), with z uniform on a ball around x_i.
 
-    It runs from adversarial training at τ = 0 to training on uniform noise at τ = ∞.
+    It runs from adversarial training at τ = 0 to training on uniform noise at τ = ∞. The
+    arguments not listed here are those of `sinkhorn_risk`.
 
     Args:
         radius: of the ball.
@@ -146,8 +152,8 @@ def adversarial_risk(
         temperature: τ, in the units of the loss.
         num_samples: draws per row, rounded up to a multiple of 4.
         search_steps: rounds of ascent, from two starts, that place the samples.
-        lower, upper: a box that samples are clipped to, given as for `Gaussian`. The other
-            arguments are those of `sinkhorn_risk`.
+        lower: the lower corner of a box that samples are clipped to, given as for `Gaussian`.
+        upper: its upper corner.
 
     >>> import math, jax, jax.numpy as jnp, dro_optax as dro
     >>> total, x = lambda x: x.sum(-1), jnp.zeros((4, 100))
@@ -185,8 +191,7 @@ def adversarial_risk(
             pull = (state[0] + pull_at(shape.centre(state[1]))) / 2
             return pull, pull
 
-        width = batch.width + shape.extra_noise
-        noise = jax.vmap(lambda key: jax.random.normal(key, (1 + 2 * pairs, width), batch.dtype))(
+        noise = jax.vmap(lambda key: shape.noise(key, 1 + 2 * pairs, batch.width, batch.dtype))(
             keys
         )
         random = noise[:, :1, : batch.width]
@@ -195,11 +200,14 @@ def adversarial_risk(
             1 - 0.5**search_steps
         )
 
-        noise = noise[:, 1:].reshape(batch.size, 2, pairs, width)
+        noise = noise[:, 1:].reshape(batch.size, 2, pairs, -1)
         moves = shape.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
         moves = moves.reshape(batch.size, -1, batch.width)
         log_ratio = mixture_log_ratio(*(shape.log_density(pull[:, k, None], moves) for k in (0, 1)))
         return tilt(Atoms(losses(moves), log_ratio), heat).value
 
-    rows, sizes = (batch, row_keys(key, batch.rows)), {"count": 4 * pairs, "width": batch.width}
+    rows, sizes = (
+        (batch, row_keys(as_key(key), batch.rows)),
+        {"count": 4 * pairs, "width": batch.width},
+    )
     return batch.rows.mean(map_rows(soft_maxima, rows, chunk_size=chunk_size, **sizes))

@@ -1,9 +1,11 @@
 """Small array helpers that all the losses use."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 PyTree = Any
@@ -28,6 +30,19 @@ def length_and_direction(vectors: Array) -> tuple[Array, Array]:
     scaled = vectors / jnp.where(largest > 0, largest, 1)
     norm = jnp.maximum(jnp.linalg.norm(scaled, axis=-1, keepdims=True), 1)
     return (largest * norm)[..., 0], scaled / norm
+
+
+def argmax(values: Array) -> Array:
+    """Over a short last axis, where XLA's own is slow on a CPU. Zero if there is a NaN."""
+    count = values.shape[-1]
+    places = jnp.broadcast_to(jnp.arange(count, dtype=values.dtype), values.shape)
+    first = jnp.where(values == values.max(-1, keepdims=True), places, count).min(-1)
+    return first.astype(int) % count
+
+
+def polynomial(coefficients: np.ndarray, x: Array) -> Array:
+    """`jnp.polyval`, unrolled so that it fuses with its neighbours."""
+    return functools.reduce(lambda total, term: total * x + term, coefficients.tolist())
 
 
 def take_rows(tree: PyTree, index: Array | int) -> PyTree:

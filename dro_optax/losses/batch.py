@@ -64,21 +64,35 @@ class Batch(NamedTuple):
         total = self.size * count
         inputs = jax.tree.map(lambda leaf: leaf.reshape(total, *leaf.shape[2:]), points)
         labels = jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), self.y)
-        losses = loss_fn(inputs) if self.y is None else loss_fn(inputs, labels)
-        if not hasattr(losses, "shape"):
-            raise TypeError(
-                f"loss_fn must return one array of losses, got {type(losses).__name__}."
+        try:
+            losses = loss_fn(inputs) if self.y is None else loss_fn(inputs, labels)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                f"loss_fn was called on a batch of {total} points, {count} for each of {self.size} "
+                "rows. Pass labels and other per-row arrays as y, so that they are repeated too."
             )
-        if np.shape(losses) not in ((total,), (total, 1)):
-            causes = {
-                (): " Leave out the mean or sum over the batch.",
-                (total, total): " A [batch, 1] array was probably broadcast against a [batch] one.",
-            }
-            raise ValueError(
-                f"loss_fn must return one number per row, shape ({total},), but returned shape "
-                f"{np.shape(losses)}.{causes.get(np.shape(losses), '')}"
-            )
+            raise
+        _check_losses(losses, total)
         return jnp.asarray(losses).astype(self.dtype).reshape(self.size, count)
+
+
+def _check_losses(losses: Any, total: int) -> None:
+    if not hasattr(losses, "shape"):
+        raise TypeError(
+            f"loss_fn must return one array of losses, got {type(losses).__name__}. Compute "
+            "metrics and update state, such as batch statistics, in a call of their own."
+        )
+    shape = np.shape(losses)
+    if shape not in ((total,), (total, 1)):
+        causes = {
+            (): "Leave out the mean or sum over the batch.",
+            (total, total): "A [batch, 1] array was probably broadcast against a [batch] one.",
+        }
+        cause = causes.get(shape, "Keep the batch axis, and reduce over the others.")
+        raise ValueError(
+            f"loss_fn must return one number per row, shape ({total},), but returned shape "
+            f"{shape}. {cause}"
+        )
 
 
 def count_rows(**trees: PyTree) -> int:

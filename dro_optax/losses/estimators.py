@@ -49,7 +49,11 @@ class _Sampler:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class MonteCarlo(_Sampler):
-    """Plain draws from the kernel. Too low once the budget nears log(num_samples) nats."""
+    """Plain draws from the kernel. Too low once the budget nears log(num_samples) nats.
+
+    Args:
+        num_samples: draws per row.
+    """
 
     def sample(self, landscape: Landscape, key: Array, dual: Dual, copies: int = 1) -> Samples:
         draws, _ = landscape.draw(key, self.num_samples, copies)
@@ -95,6 +99,9 @@ class Multilevel:
 
     It is noisy, and suits stochastic training at a fixed or learned multiplier. One that is to
     be solved for comes from a separate, small importance sample.
+
+    Args:
+        max_level: L, from 0 to 16.
     """
 
     max_level: int = 5

@@ -35,8 +35,23 @@ def as_floats(tree: PyTree) -> PyTree:
     kinds = {leaf.dtype for leaf in jax.tree.leaves(tree)}
     if any(jnp.issubdtype(kind, jnp.complexfloating) for kind in kinds):
         raise TypeError("Complex values have no order; pass real and imaginary parts separately.")
+    if any(jnp.issubdtype(kind, jax.dtypes.prng_key) for kind in kinds):
+        raise TypeError("Got a random key where numbers belong; check the order of the arguments.")
     is_wide = any(kind.itemsize == 8 for kind in kinds)
     return jax.tree.map(lambda leaf: leaf.astype(float if is_wide else jnp.float32), tree)
+
+
+def as_key(key: Array) -> Array:
+    """One typed key, from that or from a raw `PRNGKey`."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and shape in ((2,), (4,)):
+        return jax.random.wrap_key_data(key)
+    found = type(key).__name__ if dtype is None else f"an array of {dtype} with shape {shape}"
+    raise TypeError(
+        f"key must be one key such as jax.random.key(0), and comes before x; got {found}."
+    )
 
 
 def check_count(name: str, value: int, least: int, most: int) -> None:

@@ -87,6 +87,11 @@ class Clipped(Kernel):
     """Any kernel, with its draws moved to the nearest point of a box.
 
     Unlike truncation, this leaves mass on the faces of the box. It costs next to nothing.
+
+    Args:
+        kernel: the kernel to clip.
+        lower: the box's lower corner, given as for `Gaussian`. None leaves it open.
+        upper: its upper corner.
     """
 
     kernel: Kernel

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax.losses import noise
-from dro_optax.losses.arrays import PyTree, per_row
+from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.batch import Batch, LossFn
 from dro_optax.losses.inputs import as_floats, check_chunk_size, check_row_size
 from dro_optax.losses.kernels import Kernel
@@ -23,7 +23,7 @@ from dro_optax.losses.separable import Gaussian
 def _perturb(kernel: Kernel, batch: Batch, draws: Draws, offset: Array | None) -> PyTree:
     normal = noise.expand(draws, jax.tree.leaves(batch.x)[0])
     if offset is not None:  # stacked, since XLA sums over a short middle axis slowly
-        normal += jnp.stack([offset] * draws.count, 1)
+        normal += jnp.stack([offset] * draws.per_row, 1)
     return jax.vmap(jax.vmap(kernel.perturb, (None, 0)))(batch.x, batch.unflatten(normal))
 
 
@@ -83,7 +83,9 @@ class Landscape:
 
         rows = self.batch, draws._replace(sets=None), jnp.arange(self.batch.size)
         width = self._input_width()
-        return map_rows(on_chunk, rows, count=draws.count, width=width, chunk_size=self.chunk_size)
+        return map_rows(
+            on_chunk, rows, count=draws.per_row, width=width, chunk_size=self.chunk_size
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +117,13 @@ def _map_then_perturb(
     outputs = mapped(x)[:, None]
     if draws.sets is not None:
         moves = mapped(kernel.displacement(row, draws.sets))
-        outputs += moves if draws.scales is None else per_row(draws.scales, moves) * moves
+        if draws.scales is not None:
+            scales = jnp.broadcast_to(draws.scales, (batch.size, draws.per_row))
+            moves = jnp.einsum("rc,c...->rc...", scales, moves[0])
+        outputs += moves
     if draws.direction is not None and draws.steps is not None:
-        lines = mapped(kernel.displacement(row, draws.direction))[:, None]
-        outputs += per_row(draws.steps, lines) * lines
+        lines = mapped(kernel.displacement(row, draws.direction))
+        outputs += jnp.einsum("rc,r...->rc...", draws.steps, lines)
     return outputs
 
 
@@ -126,7 +131,10 @@ def make_landscape(
     loss_fn: LossFn, batch: Batch, kernel: Kernel, linear: ArrayLike | None, chunk_size: int | None
 ) -> Landscape:
     if not isinstance(kernel, Kernel):
-        raise TypeError(f"kernel must be a dro.Kernel such as dro.Gaussian(0.1), got {kernel!r}.")
+        raise TypeError(
+            f"kernel must be a dro.Kernel such as dro.Gaussian(0.1), got {kernel!r}. Outside "
+            "solve, KL and Wasserstein balls are kl_loss and wasserstein_risk."
+        )
     check_chunk_size(chunk_size)
     kernel.check(batch.x)
     if linear is None:

@@ -1,5 +1,6 @@
 """Loops that suit eager calls, `shard_map`, and batches too large to evaluate at once."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from dro_optax.losses.arrays import PyTree, take_rows
-from dro_optax.losses.meshes import count_devices, is_in_shard_map, with_auto_closure
+from dro_optax.losses.meshes import as_auto, count_devices, is_in_shard_map
 
 _NUMBERS_PER_CHUNK = 2**23
 
@@ -21,14 +22,37 @@ def _typed_like_result(step: Callable[[PyTree], PyTree], state: PyTree) -> PyTre
     return jax.tree.map(lambda old, new: old + jnp.zeros_like(new), state, step(state))
 
 
+def _trace(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable, list[Array]]:
+    """`traced(closure, *arguments)`, and the arrays that `function` closes over."""
+    program, result = jax.make_jaxpr(function, return_shape=True)(*examples)
+    jaxpr, structure = program.jaxpr, jax.tree.structure(result)
+
+    def traced(closure: list[Array], *arguments: PyTree) -> PyTree:
+        outputs = jax.core.eval_jaxpr(jaxpr, closure, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(structure, outputs)
+
+    return traced, list(program.consts)
+
+
 def repeat(step: Callable[[Array, PyTree], PyTree], count: int, state: PyTree) -> PyTree:
-    """`lax.fori_loop`, except that an eager call does not compile its new closure every time."""
+    """`lax.fori_loop`, as a constant. An eager call does not compile its new closure every time."""
+    indices = np.arange(count, dtype=np.int32)
+    state = _typed_like_result(functools.partial(step, jnp.int32(0)), lax.stop_gradient(state))
+    # With the closure held constant too, an outer `grad` has no loop to differentiate.
+    traced, closure = _trace(step, indices[0], state)
+    closure = [lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a for a in closure]
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
-        state = _typed_like_result(lambda state: step(jnp.asarray(0), state), state)
-        return lax.stop_gradient(lax.fori_loop(0, count, step, state))
-    for index in range(count):
-        state = lax.stop_gradient(step(jnp.asarray(index), state))
+        return lax.scan(lambda state, i: (traced(closure, i, state), None), state, indices)[0]
+    for index in indices:
+        state = traced(closure, index, state)
     return state
+
+
+def _with_auto_closure(function: Callable[[PyTree], Array], example: PyTree) -> Callable:
+    """A loop adds up gradients for what its body closes over, and cannot if that is Explicit."""
+    traced, closure = _trace(function, example)
+    moved = [as_auto(array) for array in closure]
+    return lambda argument: traced([restore(array) for array, restore in moved], argument)
 
 
 def repeat_while(
@@ -70,7 +94,7 @@ def map_rows(
 
     rows = jax.tree.map(split, rows)
     if count_devices(rows) > 1:
-        function = with_auto_closure(function, take_rows(rows, 0))
+        function = _with_auto_closure(function, take_rows(rows, 0))
     results = lax.map(jax.checkpoint(function, prevent_cse=False), rows)
     shape = results.shape[2:]
     results = results.reshape(chunks, blocks, stretch, *shape).swapaxes(0, 1)

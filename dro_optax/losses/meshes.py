@@ -44,24 +44,18 @@ def replicated(array: Array, like: PyTree) -> Array:
     return jax.lax.with_sharding_constraint(array, whole)
 
 
-def with_auto_closure(function: Callable[[PyTree], Array], example: PyTree) -> Callable[..., Array]:
-    """`function`, fit for a loop that is differentiated inside `on_any_mesh`.
+def as_auto(array: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """Inside `on_any_mesh`: an Explicit array made Auto, and the way back. Others stay as is."""
+    mesh = _mesh_of(array)
+    if mesh is None or not mesh.explicit_axes:
+        return array, lambda same: same
+    sharding = jax.typeof(array).sharding
 
-    The loop adds up gradients for what its body closes over, and cannot if that is Explicit.
-    """
-    converted, closure = jax.closure_convert(function, example)
-    shardings = [jax.typeof(leaf).sharding for leaf in closure]
-    auto = jax.sharding.get_abstract_mesh()
-    is_explicit = [bool(sharding.mesh.explicit_axes) for sharding in shardings]
-    closure = [_move(a, auto) if flag else a for a, flag in zip(closure, is_explicit, strict=True)]
+    def restore(auto: Array) -> Array:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.reshard(auto, sharding)
 
-    def restore(leaf: Array, sharding: NamedSharding, was_explicit: bool) -> Array:
-        if not was_explicit:
-            return leaf
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.reshard(leaf, sharding)
-
-    return lambda argument: converted(argument, *map(restore, closure, shardings, is_explicit))
+    return _move(array, jax.sharding.get_abstract_mesh()), restore
 
 
 def _move(tree: PyTree, mesh: AbstractMesh, row_axes: Any = None) -> PyTree:
@@ -105,11 +99,14 @@ def on_any_mesh(batch_argument: str) -> Callable[[Function], Function]:
             def run(arrays: dict[int, Array]) -> Any:
                 with jax.sharding.use_abstract_mesh(auto):
                     arrays = _move(arrays, auto)
-                    args, kwargs = structure.unflatten(
-                        functools.partial(call_back, leaf)
-                        if callable(leaf)
-                        else arrays.get(i, leaf)
-                        for i, leaf in enumerate(leaves)
+                    args, kwargs = jax.tree.unflatten(
+                        structure,
+                        (
+                            functools.partial(call_back, leaf)
+                            if callable(leaf)
+                            else arrays.get(i, leaf)
+                            for i, leaf in enumerate(leaves)
+                        ),
                     )
                     results = function(*args, **kwargs)
                 with jax.sharding.use_abstract_mesh(explicit):

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.batch import count_rows
-from dro_optax.losses.inputs import as_arrays, as_masses, check_count
+from dro_optax.losses.inputs import as_arrays, as_key, as_masses, check_count
 from dro_optax.losses.meshes import on_any_mesh
 from dro_optax.losses.rows import AxisName, Rows
 
@@ -60,7 +60,7 @@ def nested_expectation(
     contexts = as_arrays(contexts)
     masses = as_masses((count_rows(contexts=contexts),), None, weights, float)
     rows = Rows(masses, axis_name).normalized()
-    return multilevel_mean(sample, statistic, key, contexts, rows, max_level)
+    return multilevel_mean(sample, statistic, as_key(key), contexts, rows, max_level)
 
 
 def multilevel_mean(

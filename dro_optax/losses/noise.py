@@ -34,7 +34,7 @@ class Draws(NamedTuple):
     scales: Array | None = None  # [rows, count] or [rows, 1]
 
     @property
-    def count(self) -> int:
+    def per_row(self) -> int:
         counted = self.steps if self.sets is None else self.sets
         assert counted is not None
         return counted.shape[1]
@@ -55,7 +55,7 @@ def sets_of(sets: Array | None, numbers: Array) -> Array | None:
     return sets if sets is None or len(sets) == 1 else sets[numbers % len(sets)]
 
 
-def _per_row(sets: Array, rows: int, like: Array) -> Array:
+def _spread(sets: Array, rows: int, like: Array) -> Array:
     """[rows, ...], or [1, ...] if all rows share one set."""
     if len(sets) in (1, rows):
         return sets
@@ -125,12 +125,12 @@ def components(plain: Draws, direction: Array) -> tuple[Array, Array]:
     if len(sets) == 1:
         lengthwise = jnp.matmul(signed, sets[0].T, precision="highest")
     elif count_devices(direction) > 1:
-        lengthwise = jnp.sum(_per_row(sets, rows, direction) * signed[:, None], -1)
+        lengthwise = jnp.sum(_spread(sets, rows, direction) * signed[:, None], -1)
     else:
         groups = jnp.pad(signed, ((0, -rows % len(sets)), (0, 0))).reshape(-1, *sets.shape[::2])
         lengthwise = jnp.einsum("gsw,scw->gsc", groups, sets, precision="highest")
-        lengthwise = lengthwise.reshape(-1, plain.count)[:rows]
-    squares = _per_row(jnp.sum(sets**2, -1), rows, direction)
+        lengthwise = lengthwise.reshape(-1, plain.per_row)[:rows]
+    squares = _spread(jnp.sum(sets**2, -1), rows, direction)
     return lengthwise, jnp.maximum(squares - lengthwise**2, 0)
 
 
@@ -138,7 +138,7 @@ def expand(draws: Draws, like: Array) -> Array:
     """The noise itself, for as many rows as `like` has."""
     rows, terms = len(like), []
     if draws.sets is not None:
-        noise = _per_row(draws.sets, rows, like)
+        noise = _spread(draws.sets, rows, like)
         noise = noise if draws.signs is None else noise * draws.signs[:, None]
         terms.append(noise if draws.scales is None else noise * draws.scales[..., None])
     if draws.direction is not None and draws.steps is not None:

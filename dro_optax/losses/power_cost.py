@@ -41,7 +41,12 @@ def _radial_table(width: int, p: float) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class PowerCost(Kernel):
-    """The kernel of the cost ‖z − x‖₂^p, for a fixed p ≥ 1. At p = 2 it is N(x, (ε/2)I)."""
+    """The kernel of the cost ‖z − x‖₂^p. At p = 2 it is N(x, (ε/2)I).
+
+    Args:
+        epsilon: ε. The mean cost of a draw in d dimensions is ε·d/p.
+        p: the order, at least 1. It cannot be traced.
+    """
 
     epsilon: ArrayLike
     p: float

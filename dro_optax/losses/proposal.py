@@ -16,7 +16,7 @@ import scipy.interpolate
 from jax import Array
 from jax.lax import stop_gradient
 
-from dro_optax.losses.arrays import normalize
+from dro_optax.losses.arrays import argmax, normalize
 from dro_optax.losses.dual import (
     Atoms,
     Dual,
@@ -67,6 +67,10 @@ def fit_proposal(landscape: Landscape, noise: Draws, dual: Dual, search_steps: i
     return _fit_to_probes(probes, draws.direction, stretch, rows, dual)
 
 
+def _constant(array: np.ndarray, like: Array) -> Array:
+    return jnp.atleast_2d(jnp.asarray(array, like.dtype))
+
+
 @functools.partial(jax.jit, static_argnames="used")
 def _probe_draws(noise: Draws, found: Search, rows: Rows, used: int) -> tuple[Draws, Array]:
     """Knots on a line through one typical point, then points across it at several lengths."""
@@ -79,11 +83,9 @@ def _probe_draws(noise: Draws, found: Search, rows: Rows, used: int) -> tuple[Dr
         on_line = jnp.repeat(array[:, :1], len(off_centre), axis=1)
         return jnp.concatenate([on_line, array, *[array[:, :_RADIAL_PROBES]] * len(radial)], 1)
 
-    ratios = np.append(np.ones(len(off_centre) + _CROSS_PROBES), radial.repeat(_RADIAL_PROBES))
-    ratios, positions = (
-        jnp.asarray(each, direction.dtype)[None]
-        for each in (ratios, np.pad(off_centre, (0, len(ratios) - len(off_centre))))
-    )
+    typical = np.ones(len(off_centre) + _CROSS_PROBES)
+    ratios = _constant(np.append(typical, radial.repeat(_RADIAL_PROBES)), direction)
+    positions = _constant(np.pad(off_centre, (0, ratios.size - len(off_centre))), direction)
     lengthwise, squares = map(arrange, components(plain, direction))
     scales = jnp.sqrt(dimensions * ratios / jnp.maximum(squares, 1e-2))
     stretch = 1 + found.shift[:, None] / 6
@@ -95,9 +97,7 @@ def _probe_draws(noise: Draws, found: Search, rows: Rows, used: int) -> tuple[Dr
 def _fit_to_probes(
     probes: Array, direction: Array, stretch: Array, rows: Rows, dual: Dual
 ) -> Proposal:
-    def constant(array: np.ndarray) -> Array:
-        return jnp.atleast_2d(jnp.asarray(array, probes.dtype))
-
+    constant = functools.partial(_constant, like=probes)
     half = len(_KNOTS) // 2
     probes -= probes[:, 2 * half, None]
     highest = probes.max(-1, keepdims=True, where=jnp.isfinite(probes), initial=0)
@@ -115,10 +115,8 @@ def _fit_to_probes(
 
     # A straight line needs no grid, and its closed form is exact at any budget.
     rise = (knots[:, -1:] - knots[:, :1]) / 2
-    bend = jnp.maximum(
-        jnp.abs(knots - rise * constant(_KNOTS / _KNOTS[-1])).max(-1), jnp.abs(across).max(-1)
-    )
-    is_straight = bend <= 1e-4 * jnp.abs(rise[:, 0])
+    bend = jnp.abs(jnp.hstack([knots - rise * constant(_KNOTS / _KNOTS[-1]), across, radial]))
+    is_straight = bend.max(-1) <= 1e-4 * jnp.abs(rise[:, 0])
     straight_slope = rise / positions[:, -1:]
     slopes = jnp.where(is_straight[:, None], straight_slope, slopes)
 
@@ -153,7 +151,7 @@ def _split_modes(probabilities: Array, spacing: Array, pull: Array) -> Array:
     lesser_side = jnp.minimum(below, 1 - below)
     is_cut = is_convex & (lesser_side > _LEAST_SECOND_MODE)
     depth = jnp.where(is_cut, lesser_side * spacing / (probabilities + 1e-30), 0)
-    is_left = index <= depth.argmax(-1, keepdims=True)
+    is_left = index <= argmax(depth)[:, None]
     is_whole = depth.max(-1, keepdims=True) == 0
     sides = jnp.stack([is_left | is_whole, ~is_left | is_whole], axis=1)
     return normalize(jnp.where(sides, probabilities[:, None], 0))
@@ -186,7 +184,7 @@ def draw_from(proposal: Proposal, noise: Draws, jitter: Array, used: int) -> tup
     Steps along the line are stratified and mirrored about each mean. Each step is used with both
     signs of the noise across it. `jitter` is [rows, copies, 2], for independent blocks of samples.
     """
-    plain = noise.columns(used, noise.count - used)
+    plain = noise.columns(used, noise.per_row - used)
     across = plain.sets
     assert across is not None
     (rows, copies, _), (_, count, width) = jitter.shape, across.shape

@@ -7,6 +7,7 @@ from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.batch import LossFn, make_batch
 from dro_optax.losses.dual import make_dual
 from dro_optax.losses.estimators import Estimator, ImportanceSampling
+from dro_optax.losses.inputs import as_key
 from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.landscape import make_landscape
 from dro_optax.losses.meshes import on_any_mesh
@@ -67,6 +68,7 @@ def sinkhorn_risk(
     20.000
     """
     check_estimator(estimator)
+    key = as_key(key)
     landscape = make_landscape(
         loss_fn, make_batch(x, y, where, weights, axis_name), kernel, linear, chunk_size
     )

@@ -2,22 +2,49 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.scipy.special import log_ndtr, ndtr, ndtri
+from jax.scipy.special import erfc, log_ndtr, ndtri
 from jax.typing import ArrayLike
 
 from dro_optax._checks import check_number
-from dro_optax.losses.arrays import PyTree
+from dro_optax.losses.arrays import PyTree, polynomial
 from dro_optax.losses.boxes import box, check_inside_box, per_feature
 from dro_optax.losses.inputs import join_lists
 from dro_optax.losses.kernels import Kernel
+
+
+def _normal_tail(distance: Array) -> Array:
+    return erfc(distance * 0.5**0.5) / 2
+
+
+@functools.cache
+def _tail_correction() -> np.ndarray:
+    """bound − distance, for the bound √(−2·log mass), as a polynomial in bound^(−½) − 0.6."""
+    bounds = np.geomspace(1.17, 12, 200)
+    return np.polyfit(bounds**-0.5 - 0.6, bounds + scipy.special.ndtri(np.exp(-(bounds**2) / 2)), 9)
+
+
+@jax.custom_jvp
+def _normal_tail_distance(mass: Array) -> Array:
+    """−ndtri(mass) for masses from 1e-30 to ½, where one polynomial does the work of its three."""
+    if mass.dtype != jnp.float32:
+        return -ndtri(mass)
+    bound = jnp.sqrt(-2 * jnp.log(mass))
+    return bound - polynomial(_tail_correction(), jax.lax.rsqrt(bound) - 0.6)
+
+
+_normal_tail_distance.defjvps(
+    lambda change, distance, _: -math.sqrt(2 * math.pi) * jnp.exp(distance**2 / 2) * change
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +107,10 @@ class _Separable(Kernel):
         below, above = self._masses_outside(row)
         inside = 1 - below - above
         # Inverting the smaller tail keeps both ends accurate. Past underflow the box is far away.
-        left, right = below + inside * ndtr(normal), above + inside * ndtr(-normal)
+        is_negative = normal < 0
+        outer = _normal_tail(jnp.where(is_negative, -normal, normal))
+        left = below + inside * jnp.where(is_negative, outer, 1 - outer)
+        right = above + inside * jnp.where(is_negative, 1 - outer, outer)
         tail = jnp.where(left < right, left, right)
         distance = self._tail_distance(jnp.maximum(tail, 1e-30))
         move = jnp.where(tail > 1e-30, jnp.where(left < right, -distance, distance), move)
@@ -119,7 +149,8 @@ class Gaussian(_Separable):
         epsilon: ε, the variance.
         scale: multiplies each feature's standard deviation. A number, an array that broadcasts
             against a row, or a pytree of them. A feature with scale 0 stays fixed.
-        lower, upper: a box, given like `scale`, to which the kernel is truncated.
+        lower: the lower corner of a box to which the kernel is truncated, given like `scale`.
+        upper: its upper corner.
         covariance: a positive semi-definite [d, d] matrix C over a row's flattened features. The
             kernel becomes N(x, εC) and the cost ½·uᵀC⁻¹u. Rows move only within the range of C.
     """
@@ -141,10 +172,10 @@ class Gaussian(_Separable):
         return noise
 
     def _tail(self, distance: Array) -> Array:
-        return ndtr(-distance)
+        return _normal_tail(distance)
 
     def _tail_distance(self, mass: Array) -> Array:
-        return -ndtri(mass)
+        return _normal_tail_distance(mass)
 
     def _factor(self, row: PyTree) -> Array:
         flat, root = ravel_pytree(row)[0], jnp.asarray(vars(self)["_root"])

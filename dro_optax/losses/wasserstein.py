@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree, length_and_direction
+from dro_optax.losses.arrays import PyTree, argmax, length_and_direction
 from dro_optax.losses.batch import Batch, LossFn, make_batch
 from dro_optax.losses.dual import budget_price
 from dro_optax.losses.inputs import as_scalar, check_count
@@ -33,12 +33,19 @@ _MAX_CUTS = 200
 
 
 class WassersteinWorstCase(NamedTuple):
-    """The result of `wasserstein_worst_case`. Each of the n rows goes to at most two places."""
+    """The result of `wasserstein_worst_case`. Each of the n rows goes to at most two places.
+
+    Attributes:
+        value: the risk.
+        multiplier: λ.
+        samples: like x, with leaves [n, 2, ...].
+        weights: [n, 2], summing to one.
+    """
 
     value: Array
-    multiplier: Array  # λ
-    samples: PyTree  # like x, with leaves [n, 2, ...]
-    weights: Array  # [n, 2], summing to one
+    multiplier: Array
+    samples: PyTree
+    weights: Array
 
 
 class _Plan(NamedTuple):
@@ -53,7 +60,7 @@ def _allocate(gains: Array, costs: Array, rows: Rows, budget: Array, price: Arra
     """The best plan on probes [rows, count], the first of which is to stay put."""
 
     def respond(multiplier: Array) -> Array:
-        return jnp.argmax(gains - multiplier * costs, -1)
+        return argmax(gains - multiplier * costs)
 
     def totals(picks: Array) -> tuple[Array, Array]:
         chosen = (jnp.take_along_axis(each, picks[:, None], 1)[:, 0] for each in (gains, costs))
@@ -126,7 +133,7 @@ def _plan(problem: _Problem, losses: Array, steps: Array) -> tuple[_Plan, Array]
     gains, costs = losses - losses[:, :1], jnp.abs(steps) ** problem.p
     gains = jnp.where(jnp.isfinite(gains), gains, 0)
     plan = _allocate(gains, costs, problem.rows, problem.budget, problem.price)
-    rewarding = 1 + jnp.argmax(gains[:, 1:] / costs[:, 1:], -1)
+    rewarding = 1 + argmax(gains[:, 1:] / costs[:, 1:])
     lead = jnp.where(plan.picks[:, 1] > 0, plan.picks[:, 1], rewarding)
     return plan, jnp.take_along_axis(steps, lead[:, None], 1)
 
@@ -236,10 +243,10 @@ def wasserstein_dual(
     plan = _plan(problem, losses, steps)[0]
     moves = jnp.take_along_axis(steps, plan.picks, 1)
     final = line(direction, moves)
-    value, multiplier, masses = _settle(
+    value, price, masses = _settle(
         problem, plan, losses, moves, landscape.losses(final), batch.rows, p, radius, multiplier
     )
-    return WassersteinWorstCase(value, multiplier, landscape.points(final), masses)
+    return WassersteinWorstCase(value, price, landscape.points(final), masses)
 
 
 @on_any_mesh("x")
@@ -266,10 +273,14 @@ def wasserstein_risk(
     local search, so for a loss with many peaks the result is a lower bound. It is infinite if the
     loss outgrows the cost, as a squared loss does at p = 1.
 
+    The arguments not listed here are those of `sinkhorn_risk`.
+
     Args:
         p: the order, from 1 to 2.
-        lower, upper: a box that rows stay in, given as for `Gaussian`.
-        rounds: rounds of ascent. The other arguments are those of `sinkhorn_risk`.
+        radius: a distance, in the units of `x`.
+        lower: the lower corner of a box that rows stay in, given as for `Gaussian`.
+        upper: its upper corner.
+        rounds: rounds of ascent.
 
     >>> import jax, jax.numpy as jnp, dro_optax as dro
     >>> risk = jax.jit(lambda x: dro.wasserstein_risk(jnp.square, x, p=2, radius=0.5))

@@ -13,6 +13,7 @@ import scipy.interpolate
 import scipy.special
 from jax import Array
 
+from dro_optax.losses.arrays import polynomial
 from dro_optax.losses.dual import Atoms, tilt
 from dro_optax.losses.noise import normal_quantile
 
@@ -86,8 +87,6 @@ def widen(widening: Array, squares: Array, jitter: Array, dimensions: int) -> tu
         offsets = jnp.asarray(np.arange(pairs) * (3**0.5 - 1) / 2 % 1, jitter.dtype)
         scores = normal_quantile((jitter[..., None] + offsets[None, None]) % 1)
         scores = jnp.stack([scores, -scores], -1).reshape(squares.shape)
-        coefficients = _log_quantile_polynomial(dimensions).tolist()
-        logs = functools.reduce(lambda total, term: total * scores + term, coefficients)
-        stratified = dimensions * jnp.exp(logs)
+        stratified = dimensions * jnp.exp(polynomial(_log_quantile_polynomial(dimensions), scores))
         variances, squares = variances * stratified / squares, stratified
     return jnp.sqrt(variances), (dimensions * jnp.log1p(widening) - widening * squares) / 2

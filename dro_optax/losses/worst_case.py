@@ -13,7 +13,7 @@ from dro_optax.losses.batch import LossFn, make_batch
 from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, make_dual, risk_at, tilt
 from dro_optax.losses.estimators import Estimator, ImportanceSampling, MonteCarlo, Multilevel
 from dro_optax.losses.growth import critical_temperature, is_finite
-from dro_optax.losses.inputs import MOST_NUMBERS
+from dro_optax.losses.inputs import MOST_NUMBERS, as_key
 from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.landscape import Landscape, make_landscape
 from dro_optax.losses.meshes import count_devices, on_any_mesh
@@ -27,18 +27,31 @@ _TOLERATED_GAP = 0.05
 
 
 class WorstCase(NamedTuple):
-    """The result of `worst_case`, for n rows and m samples a row."""
+    """The result of `worst_case`, for n rows and m samples a row.
+
+    Attributes:
+        value: the risk.
+        multiplier: λ.
+        standard_error: of the value, over random keys.
+        reliable: False if the value is biased, or the true one infinite.
+        samples: like x, with leaves [n, m, ...].
+        weights: [n, m], summing to one.
+        divergence: from the kernel, in nats. It is radius/ε where λ is solved for.
+        effective_sample_size: [n], from 1 to m.
+        kernel_mean: the value at radius zero.
+        finite: False if the loss outgrows the transport cost.
+    """
 
     value: Array
-    multiplier: Array  # λ
-    standard_error: Array  # of the value, over random keys
-    reliable: Array  # False if the value is biased or the true one infinite
-    samples: PyTree  # like x, with leaves [n, m, ...]
-    weights: Array  # [n, m], summing to one
-    divergence: Array  # from the kernel, in nats; radius/ε where λ is solved for
-    effective_sample_size: Array  # [n], from 1 to m
-    kernel_mean: Array  # the value at radius zero
-    finite: Array  # False if the loss outgrows the transport cost
+    multiplier: Array
+    standard_error: Array
+    reliable: Array
+    samples: PyTree
+    weights: Array
+    divergence: Array
+    effective_sample_size: Array
+    kernel_mean: Array
+    finite: Array
 
     @on_any_mesh("self")
     def draw(self, key: Array, count: int) -> tuple[PyTree, Array]:
@@ -127,6 +140,7 @@ def worst_case(
     3.000 2.000 True
     """
     check_estimator(estimator)
+    key = as_key(key)
     sampler = MonteCarlo(2**estimator.max_level) if isinstance(estimator, Multilevel) else estimator
     batch = make_batch(x, y, where, weights, axis_name)
     if batch.size * sampler.num_samples * batch.width > MOST_NUMBERS * count_devices(batch):

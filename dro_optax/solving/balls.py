@@ -21,7 +21,13 @@ class KL(Strategy):
 
 @dataclasses.dataclass(frozen=True)
 class Wasserstein(Strategy):
-    """Distributions within p-Wasserstein distance `radius`, as in `wasserstein_risk`."""
+    """Distributions within p-Wasserstein distance `radius`, as in `wasserstein_risk`.
+
+    Args:
+        p: the order, from 1 to 2.
+        lower: the lower corner of a box that rows stay in, given as for `Gaussian`.
+        upper: its upper corner.
+    """
 
     p: ArrayLike = 2.0
     _: dataclasses.KW_ONLY

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from dro_optax.losses.arrays import PyTree, take_rows
 from dro_optax.losses.batch import LossFn, make_batch
 from dro_optax.losses.estimators import Estimator
-from dro_optax.losses.inputs import check_count
+from dro_optax.losses.inputs import as_key, check_count
 from dro_optax.losses.kernels import Kernel
 from dro_optax.solving import full_batch
 from dro_optax.solving.balls import Ball
@@ -30,20 +30,28 @@ from dro_optax.solving.objective import (
     with_fingerprint,
 )
 from dro_optax.solving.progress import progress_line
-from dro_optax.solving.solve import MAX_LBFGS_STEPS, as_typed_key
+from dro_optax.solving.solve import MAX_LBFGS_STEPS
 
 _MOST_LANES = 8
 _NUMBERS_IN_ALL_LANES = 2**18  # in x, before sampling
 
 
 class CrossValidation(NamedTuple):
-    """The result of `cross_validate`. Arrays are [kernels, radii]."""
+    """The result of `cross_validate`. Arrays are [kernels, radii].
+
+    Attributes:
+        kernel: that of the best candidate.
+        radius: that of the best candidate.
+        scores: the mean held-out score; inf where a fit diverged or its risk is infinite.
+        standard_errors: of the scores, over the folds.
+        converged: whether all folds did.
+    """
 
     kernel: Ball
     radius: float
-    scores: np.ndarray  # the mean held-out score; inf where a fit diverged or its risk is infinite
-    standard_errors: np.ndarray  # over the folds
-    converged: np.ndarray  # whether all folds did
+    scores: np.ndarray
+    standard_errors: np.ndarray
+    converged: np.ndarray
 
 
 @jit
@@ -86,14 +94,15 @@ def cross_validate(
 ) -> CrossValidation:
     """Fits every kernel, radius and fold as `solve` does, and picks the best held-out score.
 
+    The arguments not listed here are those of `solve`.
+
     Args:
         kernels: candidates of one kind, such as `[Gaussian(e) for e in epsilons]` or `[KL()]`.
         radii: candidates [r] for every kernel, or [kernels, r] for a row of its own for each.
         folds: how many parts the shuffled rows are split into.
-        score: like `loss_fn`, which is the default, and lower is better. The other arguments are
-            those of `solve`.
+        score: like `loss_fn`, which is the default, and lower is better.
     """
-    params, data, key = clean_params(params), clean_data(x, y, weights), as_typed_key(key)
+    key, params, data = as_key(key), clean_params(params), clean_data(x, y, weights)
     counted = np.flatnonzero(data.weights)
     check_count("folds", folds, 2, len(counted))
     grid = np.atleast_2d(np.asarray(radii, float))

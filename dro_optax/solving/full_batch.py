@@ -13,7 +13,14 @@ from dro_optax.losses.estimators import ImportanceSampling
 from dro_optax.losses.kernels import Kernel
 from dro_optax.solving.balls import Wasserstein
 from dro_optax.solving.lbfgs import Descent, Outcome, Point, Terrain, minimize
-from dro_optax.solving.objective import Ambiguity, Data, Objective, gradient_samples, jit
+from dro_optax.solving.objective import (
+    Ambiguity,
+    Data,
+    Objective,
+    gradient_samples,
+    jit,
+    row_sharding,
+)
 
 _SAMPLES_IN_ALL = 2**14
 
@@ -48,7 +55,17 @@ def value_and_gradient(
     return jax.value_and_grad(objective.risk, has_aux=True)(params, key, data, ball)
 
 
-evaluate = jit(value_and_gradient)
+_compiled_value_and_gradient = jit(value_and_gradient)
+
+
+def evaluate(
+    objective: Objective, params: PyTree, key: Array, data: Data, ball: Ambiguity
+) -> tuple[tuple[Array, Array], PyTree]:
+    """The value, λ and gradient, with the parameters replicated over the data's mesh, if any."""
+    if sharding := row_sharding(data):
+        whole = jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec())
+        params = jax.device_put(params, whole)
+    return _compiled_value_and_gradient(objective, params, key, data, ball)
 
 
 @jit

@@ -193,9 +193,16 @@ def with_fingerprint(objective: Objective, params: PyTree, data: Data) -> Object
 
     def trace(params: PyTree, data: Data) -> PyTree:
         projected = params if objective.project is None else objective.project(params)
+        before, after = (jax.tree.map(jnp.shape, tree) for tree in (params, projected))
+        if before != after:
+            raise ValueError(f"project must return params of shape {before}, but gave {after}.")
         return objective.losses(projected, make_batch(data.x, data.y))
 
-    program = jax.jit(trace).lower(params, jax.tree.map(lambda leaf: leaf[:1].repeat(3, 0), data))
+    try:
+        program = jax.jit(trace).lower(params, jax.tree.map(lambda a: a[:1].repeat(3, 0), data))
+    except jax.errors.JAXTypeError as error:
+        error.add_note("solve traces loss_fn and project: write them with jax.numpy and jnp.where.")
+        raise
     return dataclasses.replace(
         objective, fingerprint=hashlib.sha256(program.as_text().encode()).digest()
     )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike
 from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.batch import LossFn
 from dro_optax.losses.estimators import Estimator
-from dro_optax.losses.inputs import check_count
+from dro_optax.losses.inputs import as_key, check_count
 from dro_optax.losses.kernels import Kernel
 from dro_optax.losses.risk import DEFAULT_ESTIMATOR
 from dro_optax.solving import full_batch
@@ -40,15 +39,25 @@ _MAX_EPOCHS, _MAX_MINIBATCH_STEPS = 100, 20_000  # whichever is more
 
 
 class Solution(NamedTuple):
-    """The result of `solve`."""
+    """The result of `solve`.
+
+    Attributes:
+        params: the decision, with the structure of the starting point.
+        value: its risk on fresh samples; inf if the risk is infinite, NaN if the fit diverged.
+        multiplier: λ.
+        converged: whether the value levelled off.
+        standard_error: of the value, from the kernel's noise. The data is taken as given.
+        history: the value at the start, and after each L-BFGS step or round of minibatches.
+        message: why the run stopped.
+    """
 
     params: PyTree
-    value: Array  # on fresh samples; inf if the risk is infinite, NaN if the fit diverged
-    multiplier: Array  # λ
+    value: Array
+    multiplier: Array
     converged: bool
-    standard_error: Array  # of the value, from the kernel's noise; the data is taken as given
-    history: np.ndarray  # the value at the start, and after each L-BFGS step or round
-    message: str  # why it stopped
+    standard_error: Array
+    history: np.ndarray
+    message: str
 
 
 def _fresh_estimate(
@@ -63,10 +72,6 @@ def _fresh_estimate(
     values, multipliers = np.array([risk(each) for each in keys], np.float64).T
     error = values.std(ddof=1) / copies**0.5 if copies > 1 and np.isfinite(values).all() else 0.0
     return values.mean(), error, np.median(multipliers)
-
-
-def as_typed_key(key: Array) -> Array:
-    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
 
 
 def _fit_full_batch(
@@ -111,6 +116,8 @@ def solve(
 ) -> Solution:
     """Minimises a robust risk over `params` and λ. It compiles for itself; do not `jit` it.
 
+    The arguments not listed here are those of `sinkhorn_risk`.
+
     Args:
         loss_fn: `loss_fn(params, x, y)`, or `loss_fn(params, x)`, with one loss per row.
         params: the starting point, any pytree of numbers.
@@ -125,8 +132,7 @@ def solve(
         batch_size: rows in a minibatch, if there is an `optimizer`.
         steps: the most steps for L-BFGS, or the exact number for an `optimizer`. By default
             either runs until the value levels off.
-        progress: whether a run of more than five seconds reports to stderr. The other arguments
-            are those of `sinkhorn_risk`.
+        progress: whether a run of more than five seconds reports to stderr.
 
     >>> import jax, dro_optax as dro
     >>> regret = lambda order, demand: 5 * order - 7 * jax.numpy.minimum(order, demand)
@@ -138,7 +144,7 @@ def solve(
     check_count("batch_size", batch_size, 1, 2**31)
     check_count("steps", 1 if steps is None else steps, 1, 2**31)
     sharding = row_sharding(x) if optimizer is None else None
-    params, data, key = clean_params(params), clean_data(x, y, weights), as_typed_key(key)
+    key, params, data = as_key(key), clean_params(params), clean_data(x, y, weights)
     ball = clean_ambiguity(kernel, radius, multiplier, data.x)
     if estimator is None:
         estimator = DEFAULT_ESTIMATOR if optimizer else full_batch.default_estimator(data.size)

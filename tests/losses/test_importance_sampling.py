@@ -108,6 +108,7 @@ def test_pinned_values():
         assert_allclose(result, [value, temperature], rtol=2e-3)
 
 
+@pytest.mark.quick
 def test_mean_cvar():
     _, x, theta, *_ = ridge_problems(512)["linear"]
 

@@ -100,3 +100,11 @@ def test_an_empty_ambiguity_set_gives_the_least_feasible_rho():
 def test_bad_options_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_truncated_gaussian_has_the_derivative_of_its_quantiles():
+    normal = np.array([-4.0, -1.0, 0.0, 0.5, 3.0, 9.0])
+    kernel, law = dro.Gaussian(1.0, lower=-0.5), stats.truncnorm(-0.5, np.inf)
+    moves = -special.ndtri(special.ndtr(0.5) * special.ndtr(-normal))
+    slopes = jax.jit(jax.grad(lambda noise: kernel.perturb(jnp.zeros(6), noise).sum()))(normal)
+    assert_allclose(slopes, stats.norm.pdf(normal) / law.pdf(moves), rtol=1e-4)

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dro_optax as dro
+from tests.steps.helpers import float64_mode
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -73,15 +74,6 @@ RISKS = {
     "ball": (adversarial(2), None),
     "cube": (adversarial(math.inf), MEAN + 2 * np.abs(THETA).sum()),
 }
-
-
-@contextlib.contextmanager
-def float64_mode():
-    jax.config.update("jax_enable_x64", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_enable_x64", False)
 
 
 @pytest.mark.parametrize("name", RISKS)

@@ -52,6 +52,7 @@ def test_the_loss_is_called_once_on_a_batch_linear_in_the_level(max_level):
     assert sizes == [256 * (max_level + 1)]
 
 
+@pytest.mark.quick
 def test_contextual_bilevel_problem():
     """y*(θ; ξ) = argmin_y E (y − θη)² with η ~ N(ξ, 1), and the upper loss is (y* − 1)².
 

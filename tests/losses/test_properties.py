@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -40,7 +40,6 @@ each_risk = pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.quick] * (name == "kl_loss")) for name in RISKS],
 )
-few = settings(max_examples=40)
 links = st.integers(0, len(LINKS) - 1)
 data = arrays(np.float32, (ROWS, WIDTH), elements=st.floats(-8, 8, width=32, allow_subnormal=False))
 radii = st.floats(-2, 1.5).map(lambda exponent: 10**exponent)
@@ -71,7 +70,6 @@ def slack(name, link, x, value, weights=None):
 
 
 @each_risk
-@few
 @given(links, data, radii)
 def test_at_least_the_mean(name, link, x, radius):
     value = risk(name, link, x, radius)
@@ -79,7 +77,6 @@ def test_at_least_the_mean(name, link, x, radius):
 
 
 @each_risk
-@few
 @given(links, data, radii, st.floats(1.01, 10))
 def test_monotone_and_concave_in_the_radius(name, link, x, radius, ratio):
     low, middle, high = (risk(name, link, x, radius * r) for r in (1, (1 + ratio) / 2, ratio))
@@ -90,7 +87,6 @@ def test_monotone_and_concave_in_the_radius(name, link, x, radius, ratio):
 
 
 @each_risk
-@few
 @given(links, data, radii, st.floats(-100, 100), st.floats(-12, 12))
 def test_shift_and_scale_equivariance(name, link, x, radius, shift, exponent):
     value, scale = risk(name, link, x, radius), 10**exponent
@@ -99,7 +95,6 @@ def test_shift_and_scale_equivariance(name, link, x, radius, shift, exponent):
 
 
 @each_risk
-@few
 @given(links, data, radii, arrays(int, ROWS, elements=st.integers(0, ROWS - 1)))
 def test_weights_equal_repeats(name, link, x, radius, picks):
     counts = np.bincount(picks, minlength=ROWS)

@@ -82,6 +82,7 @@ def test_wasserstein_at_a_fixed_multiplier():
     assert_allclose(value, SCORES.mean() + 2 * NORM, rtol=1e-5)
 
 
+@pytest.mark.quick
 def test_wasserstein_is_infinite_where_the_loss_outgrows_the_cost():
     assert wasserstein("squared", p=1.0, radius=0.1)[0] == np.inf
     assert wasserstein("squared", p=2.0, radius=0.1, multiplier=0.9 * NORM**2)[0] == np.inf
@@ -124,6 +125,7 @@ def test_adversarial_limits(order, dual_norm):
     assert_allclose(value - np.mean((SCORES - 1) ** 2), variance, rtol=0.25)
 
 
+@pytest.mark.quick
 def test_adversarial_samples_stay_in_the_box():
     ball = {"radius": 5.0, "order": np.inf, "temperature": 0.0, "lower": 0, "upper": 1}
     value = jax.jit(lambda x: dro.adversarial_risk(lambda z: z.sum(1), KEY, x, **ball))

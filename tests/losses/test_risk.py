@@ -193,6 +193,12 @@ def test_strict_promotion_and_debug_nans():
         ({"linear": MATRIX.T}, "linear must have 4 rows"),
         ({"linear": MATRIX, "kernel": dro.Laplace(0.1)}, "linear needs a Gaussian"),
         ({"kernel": 0.1}, "kernel must be a dro.Kernel"),
+        ({"key": 0}, "key must be one key"),
+        ({"key": X}, "comes before x"),
+        ({"x": KEY}, "random key where numbers belong"),
+        ({"loss": lambda x, y: x @ MATRIX}, "reduce over the others"),
+        ({"loss": lambda x, y: (classifier(x, y), {})}, "a call of their own"),
+        ({"loss": lambda x: classifier(x, LABELS), "y": None}, "per-row arrays as y"),
         ({"estimator": 32}, "estimator must be"),
     ],
 )

@@ -155,6 +155,7 @@ def test_shard_map_with_an_axis_name(name):
     assert_same(found, on_one_device(name)[0])
 
 
+@pytest.mark.quick
 def test_pmap_needs_the_usual_mean_of_the_gradients():
     def step(*arguments):
         value, gradient = with_gradient("chunked", axis_name="data")(*arguments)
@@ -201,7 +202,9 @@ def test_worst_cases_keep_their_samples_with_their_rows():
         options["weights"] = weights
         blurred = dro.worst_case(model(params), KEY, x, y, **BALL, **options)
         moved = dro.wasserstein_worst_case(model(params), x, y, radius=0.3, rounds=1, **options)
-        return blurred, moved
+        # Rounding decides how a row is split between two nearly equal places, but not its mean.
+        centres = jnp.sum(moved.weights[..., None] * moved.samples, 1)
+        return blurred, moved._replace(samples=centres, weights=moved.weights.sum(1))
 
     expected = jax.jit(examine)(PARAMS, *DATA)
     _, params, data = place(AxisType.Explicit)

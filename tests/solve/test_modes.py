@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import dro_optax as dro
 from benchmarks.problems import squared_loss
+from tests.steps.helpers import float64_mode
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 KEY = jax.random.key(0)
@@ -50,11 +51,8 @@ def test_sharded_data(kind, options):
     ids=["average", "kl", "wasserstein", "sinkhorn"],
 )
 def test_float64_strict_promotion_nan_and_leak_checks(options, expected, tolerance):
-    jax.config.update("jax_enable_x64", True)
-    try:
-        with jax.numpy_dtype_promotion("strict"), jax.debug_nans(True), jax.checking_leaks():
-            solution = regress(**options)
-        assert solution.params.dtype == solution.value.dtype == np.float64
-        assert_allclose(solution.params, expected, atol=tolerance)
-    finally:
-        jax.config.update("jax_enable_x64", False)
+    strict = jax.numpy_dtype_promotion("strict")
+    with float64_mode(), strict, jax.debug_nans(True), jax.checking_leaks():
+        solution = regress(**options)
+    assert solution.params.dtype == solution.value.dtype == np.float64
+    assert_allclose(solution.params, expected, atol=tolerance)

@@ -202,6 +202,15 @@ def test_an_infinite_sinkhorn_risk_gives_inf():
     assert not solution.converged
 
 
+def test_one_row_with_an_infinite_risk_is_found_among_many():
+    def loss(centre, z, is_steep):
+        return jnp.abs(z - centre) + is_steep * z**2
+
+    options = {"kernel": dro.Laplace(0.01), "radius": 1e-3, "estimator": dro.MonteCarlo(2)}
+    with pytest.warns(RuntimeWarning, match="risk is infinite"):
+        dro.solve(loss, 0.0, KEY, np.zeros(5000), np.arange(5000) == 7, **options)
+
+
 def test_a_changed_closure_is_noticed_and_an_unchanged_one_is_not_compiled_again():
     offset, traces = np.zeros(1), []
 
@@ -238,6 +247,8 @@ def test_only_long_runs_show_progress(capsys, monkeypatch):
         ({"start": ZEROS + np.inf}, "params has NaN or infinity"),
         ({"radius": -1}, "radius must be at least 0"),
         ({"weights": 0 * Y}, "sum of the weights"),
+        ({"project": lambda theta: theta[1:]}, r"project must return params of shape \(11,\)"),
+        ({"project": lambda theta: np.maximum(theta, 0)}, "write them with jax.numpy"),
         ({"kernel": "kl"}, "kernel must be such as"),
         ({"kernel": dro.SampleAverage(), "radius": 1}, "takes no radius"),
         ({"kernel": dro.Gaussian(1.0, lower=0)}, "outside"),
