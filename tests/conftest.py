@@ -1,8 +1,13 @@
+import os
+
 import hypothesis
 import jax
 
 # Implicit broadcasting between ranks hides shape faults, and users may have it switched off.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tolerances here are the CPU's, and parallel workers cannot share an accelerator's memory.
+if "JAX_PLATFORMS" not in os.environ:
+    jax.config.update("jax_platforms", "cpu")
 # For the sharding tests. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
 

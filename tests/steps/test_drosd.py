@@ -1,6 +1,3 @@
-import math
-import re
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -227,22 +224,3 @@ def test_weight_decay_can_be_switched_on_in_a_resumed_run():
     decayed = dro.drosd(rate, weight_decay=0.1)
     resumed, _ = decayed.update(PARAMS, run(dro.drosd(rate), PARAMS)[1], PARAMS)
     chex.assert_trees_all_equal(resumed, run(decayed, PARAMS, PARAMS)[0])
-
-
-def test_cuda_takes_two_thirds_of_muons_products():
-    def product_flops(*shape):
-        tx, params = dro.drosd(0.02), jax.ShapeDtypeStruct(shape, jnp.float32)
-        traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
-        program = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert "custom_call" not in program
-        operands = re.findall(
-            r"dot_general.*\(tensor<([\dx]+)x(\w+)>.*-> tensor<([\dx]+)xf", program
-        )
-        assert {dtype for _, dtype, _ in operands} == {"f16"}
-        sizes = [[list(map(int, dims.split("x"))) for dims in row[::2]] for row in operands]
-        return sum(2 * left[-1] * math.prod(result) for left, result in sizes)
-
-    ours = 4 * product_flops(2048, 2048) + 2 * product_flops(2048, 8192)
-    # Each of Muon's five steps takes X·Xᵀ, its square, and a product with X.
-    muon = 5 * 2 * 2048**3 * (4 * 3 + 2 * 9)
-    assert 0.5 * muon < ours <= 2 / 3 * muon

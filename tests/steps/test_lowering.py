@@ -1,0 +1,49 @@
+"""What the default step becomes on a GPU and a TPU, read from its lowered program."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import dro_optax as dro
+
+
+def lower(platform, *shapes):
+    tx, params = dro.drosd(0.02), [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def products(program):
+    """The two operands' types, and the count of operations, of each matrix product."""
+    pattern = r"\(tensor<([\dx]+)x(\w+)>, tensor<[\dx]+x(\w+)>\) -> tensor<([\dx]+)xf32>"
+    for line in re.findall(r"stablehlo.dot_general.*", program):
+        left, *dtypes, result = re.search(pattern, line).groups()
+        yield set(dtypes), 2 * int(left.split("x")[-1]) * math.prod(map(int, result.split("x")))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("platform", "dtype"), [("cuda", "f16"), ("tpu", "bf16")])
+def test_only_16_bit_products_and_elementwise_work(platform, dtype):
+    program = lower(platform, (96, 96), (96, 96), (96, 384), (384, 96), (96,))
+    assert set.union(*(dtypes for dtypes, _ in products(program))) == {dtype}
+    assert not re.search(
+        r"custom_call|stablehlo\.(while|cholesky|triangular|send|outfeed)", program
+    )
+
+
+def test_alike_leaves_share_their_products():
+    one, six = (list(products(lower("cuda", *[(96, 96)] * count))) for count in (1, 6))
+    assert [6 * flops for _, flops in one] == [flops for _, flops in six]
+
+
+def test_cuda_takes_two_thirds_of_muons_products():
+    def flops(*shape):
+        return sum(flops for _, flops in products(lower("cuda", shape)))
+
+    ours = 4 * flops(2048, 2048) + flops(2048, 8192) + flops(8192, 2048)
+    # Each of Muon's five steps takes X·Xᵀ, its square, and a product with X.
+    muon = 5 * 2 * 2048**3 * (4 * 3 + 2 * 9)
+    assert 0.5 * muon < ours <= 2 / 3 * muon
