@@ -15,4 +15,6 @@ jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40
 )
+# For a longer hunt: pytest -k properties --hypothesis-profile thorough
+hypothesis.settings.register_profile("thorough", database=None, deadline=None, max_examples=2000)
 hypothesis.settings.load_profile("seeded")

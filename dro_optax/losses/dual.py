@@ -86,9 +86,9 @@ def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Arr
     # A constant row has no scale of its own, but its log_ratio still counts in units of T.
     unit = jnp.where(spread > 0, spread, 1)
     extreme = jnp.finfo(gaps.dtype).eps ** 2
-    is_extreme = (temperature < extreme * unit) | (extreme * temperature > unit)
-    clamped = jnp.where(temperature < unit, extreme, 1 / extreme)
-    relative = jnp.where(is_extreme, clamped, temperature / unit)
+    relative = temperature / unit
+    is_extreme = (relative < extreme) | (relative > 1 / extreme)
+    relative = jnp.where(is_extreme, jnp.where(relative < 1, extreme, 1 / extreme), relative)
 
     scores = gaps / relative
     logits = scores if atoms.log_ratio is None else scores + atoms.log_ratio

@@ -30,6 +30,7 @@ _NEAR_STEPS = [3.0**power for power in range(-1, 6)]
 _FAR_STEPS = [1e3, 1e4]
 _ZOOM = [-1, -0.5, 0, 0.5, 1]
 _MAX_CUTS = 200
+_NUDGE = 1e-5  # also the most that it can take off the premium, relatively
 
 
 class WassersteinWorstCase(NamedTuple):
@@ -77,7 +78,8 @@ def _allocate(gains: Array, costs: Array, rows: Rows, budget: Array, price: Arra
         multiplier = jnp.where(
             far_cost > budget, (far_gain - near_gain) / (far_cost - near_cost), 0
         )
-        picks = respond(multiplier)
+        # At the very crossing, rounding in the farthest probes would outweigh all nearer gains.
+        picks = respond(multiplier * (1 + _NUDGE))
         gain, cost = totals(picks)
         is_better = gain - multiplier * cost > near_gain - multiplier * near_cost + 1e-6 * gain
         near = jnp.where(is_better & (cost <= budget), picks, near)

@@ -109,8 +109,8 @@ def scale_by_running_norm(
         radius: C, as a number, a schedule or an estimator.
         p: The length is raised to the power p − 1, as in `scale_by_wasserstein`.
         max_length: A cap on the length, which a spike could otherwise take to 1/(1 − decay).
-            The mean then counts s as at most twice itself, or it would shorten the steps long
-            after the spike.
+            With a cap, s enters the mean as at most twice that mean, or a spike would shorten
+            the steps long afterwards.
 
     >>> tx = scale_by_running_norm(norm=Nuclear(tolerance=0.0))
     >>> gradient = jnp.diag(jnp.array([300.0, 100.0]))

@@ -170,3 +170,12 @@ def test_bad_numbers_show_in_the_result():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         dro.sinkhorn_loss(**{"losses": LOSSES, "epsilon": 0.1} | options)
+
+
+def test_a_row_whose_losses_nearly_underflow():
+    """A logistic loss is this small on a row that is classified with confidence."""
+    losses = np.array([[1e-30, 2e-30], [1.0, 3.0]], np.float32)
+    value, gradient = jax.value_and_grad(dro.sinkhorn_loss)(losses, epsilon=1.0, radius=5.0)
+    assert value == pytest.approx(1.5)
+    assert np.isfinite(gradient).all()
+    np.testing.assert_allclose(gradient[1], [0, 0.5])

@@ -15,6 +15,7 @@ import dro_optax as dro
 
 KEY = jax.random.key(0)
 ROWS, WIDTH = 6, 3
+SAMPLES = 4096  # repeated rows draw other samples, so even one row must be accurate
 THETA = np.array([0.6, -0.8, 0.0], np.float32)
 # All convex, so that noise and balls can only raise their mean.
 LINKS = [lambda u: u, jnp.square, jax.nn.softplus, jnp.abs]
@@ -24,13 +25,18 @@ RISKS = {
     ),
     "kl_loss": lambda loss, x, **options: dro.kl_loss(loss(x), **options),
     "sinkhorn_risk": lambda loss, x, **options: dro.sinkhorn_risk(
-        loss, KEY, x, kernel=dro.Gaussian(0.25), estimator=dro.ImportanceSampling(256), **options
+        loss,
+        KEY,
+        x,
+        kernel=dro.Gaussian(0.25),
+        estimator=dro.ImportanceSampling(SAMPLES),
+        **options,
     ),
     "wasserstein_risk": lambda loss, x, radius, **options: dro.wasserstein_risk(
         loss, x, radius=radius**0.5, **options
     ),
     "adversarial_risk": lambda loss, x, scale, **options: dro.adversarial_risk(
-        loss, KEY, x, order=math.inf, temperature=0.01 * scale, **options
+        loss, KEY, x, order=math.inf, temperature=0.01 * scale, num_samples=SAMPLES, **options
     ),
 }
 # Of the value's excess over the mean loss: what sampling or a finite search may miss.

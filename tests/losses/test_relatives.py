@@ -63,6 +63,14 @@ def test_wasserstein_closed_forms(radius):
         assert_allclose(wasserstein(name, p=1.0, radius=radius)[0], expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("scale", [1e-4, 1.0, 1e4])
+def test_wasserstein_near_the_bottom_of_a_square(scale):
+    """The farthest probes then gain nearly as much for their cost as the best ones."""
+    x = np.array([0.0072, 0, 0, 0, 0, 0])
+    value = jax.jit(lambda s: dro.wasserstein_risk(lambda z: s * z**2, x, radius=1.0))(scale)
+    assert_allclose(value / scale, (1 + np.sqrt(np.mean(x**2))) ** 2, rtol=2e-4)
+
+
 def test_wasserstein_turns_with_the_gradient():
     def dual(multiplier):
         gains = (CURVATURES * X) ** 2 / (2 * multiplier - CURVATURES)

@@ -197,7 +197,7 @@ def test_program_and_workspace_do_not_grow_with_depth():
         params = [jax.ShapeDtypeStruct((32, 8192), jnp.float32)] * layers
         tx = dro.drosd(0.02)
         state = jax.eval_shape(tx.init, params)
-        assert optax.tree.size(state) <= layers * (32 * 8192 + 6) + 4
+        assert sum(leaf.size for leaf in jax.tree.leaves(state)) <= layers * (32 * 8192 + 6) + 4
         compiled = jax.jit(tx.update).lower(params, state).compile()
         return compiled.as_text().count(" dot("), compiled.memory_analysis().temp_size_in_bytes
 
