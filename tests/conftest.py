@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import jax
+import pytest
 
 # Implicit broadcasting between ranks hides shape faults, and users may have it switched off.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -11,6 +12,9 @@ if "JAX_PLATFORMS" not in os.environ:
 # For the sharding tests. Everything else runs on the first device.
 jax.config.update("jax_num_cpu_devices", 8)
 
+# Most tests compile much and compute little, and this halves their time.
+jax.config.update("jax_disable_most_optimizations", True)
+
 # The same examples on every run. The first one compiles, so none can have a deadline.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40
@@ -18,3 +22,11 @@ hypothesis.settings.register_profile(
 # For a longer hunt: pytest -k properties --hypothesis-profile thorough
 hypothesis.settings.register_profile("thorough", database=None, deadline=None, max_examples=2000)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def optimized():
+    """The machine code that users get, for tests that its rounding or its speed could change."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

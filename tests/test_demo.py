@@ -1,4 +1,8 @@
+import pytest
+
 from dro_optax import demo
+
+pytestmark = pytest.mark.usefixtures("optimized")
 
 
 def test_demo_learns_and_the_robust_loss_resists_attack(capsys):

@@ -47,9 +47,10 @@ def polar(x: ArrayLike, *, tolerance: float = 0.0, method: Method | None = None)
         method: "svd", "zolotarev" or "newton_schulz". By default, the SVD at zero tolerance, and
             otherwise Zolotarev's on a CPU and Newton-Schulz on a GPU or TPU.
 
-    >>> factor, norm = polar([[3.0, 0.0], [0.0, -4.0]])
-    >>> jnp.diag(factor).tolist(), float(norm)
-    ([1.0, -1.0], 7.0)
+    Examples:
+        >>> factor, norm = polar([[3.0, 0.0], [0.0, -4.0]])
+        >>> jnp.diag(factor).tolist(), float(norm)
+        ([1.0, -1.0], 7.0)
     """
     check_method(tolerance, method)
     x = as_inexact(x)
@@ -65,8 +66,9 @@ def nuclear_norm(
 
     Its gradient is the polar factor, also at repeated singular values and at low rank.
 
-    >>> jax.grad(nuclear_norm)(jnp.diag(jnp.array([2.0, 2.0, 0.0]))).diagonal().tolist()
-    [1.0, 1.0, 0.0]
+    Examples:
+        >>> jax.grad(nuclear_norm)(jnp.diag(jnp.array([2.0, 2.0, 0.0]))).diagonal().tolist()
+        [1.0, 1.0, 0.0]
     """
     check_method(tolerance, method)
     return _nuclear_norm(widen(x), tolerance, method)

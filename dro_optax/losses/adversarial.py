@@ -155,12 +155,13 @@ def adversarial_risk(
         lower: the lower corner of a box that samples are clipped to, given as for `Gaussian`.
         upper: its upper corner.
 
-    >>> import math, jax, jax.numpy as jnp, dro_optax as dro
-    >>> total, x = lambda x: x.sum(-1), jnp.zeros((4, 100))
-    >>> ball = dict(radius=0.1, order=math.inf, temperature=0.0)
-    >>> risk = jax.jit(lambda key, x: dro.adversarial_risk(total, key, x, **ball))
-    >>> print(f"{risk(jax.random.key(0), x):.2f}")
-    10.00
+    Examples:
+        >>> import math, jax, jax.numpy as jnp, dro_optax as dro
+        >>> total, x = lambda x: x.sum(-1), jnp.zeros((4, 100))
+        >>> ball = dict(radius=0.1, order=math.inf, temperature=0.0)
+        >>> risk = jax.jit(lambda key, x: dro.adversarial_risk(total, key, x, **ball))
+        >>> print(f"{risk(jax.random.key(0), x):.2f}")
+        10.00
     """
     if isinstance(order, jax.core.Tracer) or order not in (2, math.inf):
         raise ValueError(f"order must be a static 2 or math.inf, got {order!r}.")

@@ -66,6 +66,8 @@ class Batch(NamedTuple):
         labels = jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), self.y)
         try:
             losses = loss_fn(inputs) if self.y is None else loss_fn(inputs, labels)
+        except jax.errors.JAXTypeError:
+            raise
         except (TypeError, ValueError) as error:
             error.add_note(
                 f"loss_fn was called on a batch of {total} points, {count} for each of {self.size} "

@@ -17,12 +17,15 @@ MOST_NUMBERS = 2**30  # in an array that cannot be taken in chunks
 
 
 def join_lists(tree: PyTree) -> PyTree:
-    """Makes each nested list of plain numbers one NumPy array, where JAX would see a pytree."""
+    """Makes NumPy arrays of data frames, and of lists of numbers, which JAX takes for pytrees."""
 
     def is_table(node: Any) -> bool:
         return type(node) in (list, tuple) and all(np.isscalar(n) or is_table(n) for n in node)
 
-    return jax.tree.map(lambda n: np.asarray(n) if is_table(n) else n, tree, is_leaf=is_table)
+    def convert(node: Any) -> Any:
+        return np.asarray(node) if is_table(node) or hasattr(node, "to_numpy") else node
+
+    return jax.tree.map(convert, tree, is_leaf=is_table)
 
 
 def as_arrays(tree: PyTree) -> PyTree:

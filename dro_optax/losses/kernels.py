@@ -45,12 +45,13 @@ class Strategy:
 class Kernel(Strategy, abc.ABC):
     """Where a row may move. For a kernel of your own, give `epsilon` and define `perturb`.
 
-    >>> import dataclasses, jax.numpy as jnp, dro_optax as dro
-    >>> @dataclasses.dataclass(frozen=True)
-    ... class LogNormal(dro.Kernel):
-    ...     epsilon: float
-    ...     def perturb(self, row, noise):
-    ...         return row * jnp.exp(self.epsilon**0.5 * noise)
+    Examples:
+        >>> import dataclasses, jax.numpy as jnp, dro_optax as dro
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class LogNormal(dro.Kernel):
+        ...     epsilon: float
+        ...     def perturb(self, row, noise):
+        ...         return row * jnp.exp(self.epsilon**0.5 * noise)
     """
 
     epsilon: ArrayLike

@@ -47,14 +47,15 @@ def nested_expectation(
         weights: [n], relative weights of the contexts.
         axis_name: the axis of `shard_map` or `pmap` over which the contexts are split.
 
-    >>> import jax, jax.numpy as jnp, dro_optax as dro
-    >>> sample = lambda key, means: means + jax.random.normal(key, means.shape)
-    >>> squared_mean = lambda means, draws: draws.mean(1) ** 2
-    >>> value = dro.nested_expectation(
-    ...     sample, squared_mean, jax.random.key(0), jnp.ones(50_000), max_level=2
-    ... )
-    >>> print(abs(value - (1 + 1 / 4)) < 0.05)
-    True
+    Examples:
+        >>> import jax, jax.numpy as jnp, dro_optax as dro
+        >>> sample = lambda key, means: means + jax.random.normal(key, means.shape)
+        >>> squared_mean = lambda means, draws: draws.mean(1) ** 2
+        >>> value = dro.nested_expectation(
+        ...     sample, squared_mean, jax.random.key(0), jnp.ones(50_000), max_level=2
+        ... )
+        >>> print(abs(value - (1 + 1 / 4)) < 0.05)
+        True
     """
     check_count("max_level", max_level, 0, MAX_LEVEL)
     contexts = as_arrays(contexts)

@@ -68,9 +68,10 @@ def sinkhorn_loss(
         weights: [n], relative weights of the rows.
         axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
 
-    >>> import dro_optax as dro
-    >>> print(f"{dro.sinkhorn_loss([[0.0, 1.0], [2.0, 5.0]], epsilon=0.1, radius=1.0):.2f}")
-    3.00
+    Examples:
+        >>> import dro_optax as dro
+        >>> print(f"{dro.sinkhorn_loss([[0.0, 1.0], [2.0, 5.0]], epsilon=0.1, radius=1.0):.2f}")
+        3.00
     """
     array = _as_losses(losses, "rows", "samples")
     masses = as_masses(array.shape, where, weights, array.dtype)
@@ -94,9 +95,10 @@ def kl_loss(
     It equals λ·radius + λ·log mean exp(losses/λ) at the best λ. The other arguments are those
     of `sinkhorn_loss`.
 
-    >>> import dro_optax as dro
-    >>> print(f"{dro.kl_loss([0.0, 1.0], radius=0.1):.4f}")
-    0.7198
+    Examples:
+        >>> import dro_optax as dro
+        >>> print(f"{dro.kl_loss([0.0, 1.0], radius=0.1):.4f}")
+        0.7198
     """
     array = _as_losses(losses, "rows")
     rows = Rows(as_masses(array.shape, where, weights, array.dtype), axis_name)

@@ -61,11 +61,12 @@ def sinkhorn_risk(
         axis_name: the axis of `shard_map` or `pmap` over which the rows are split. The result is
             then that of the whole batch, on every device.
 
-    >>> import jax, jax.numpy as jnp, dro_optax as dro
-    >>> total = lambda x: x.sum(-1)
-    >>> x, key = jnp.zeros((4, 100)), jax.random.key(0)
-    >>> print(f"{dro.sinkhorn_risk(total, key, x, kernel=dro.Gaussian(0.1), radius=2.0):.3f}")
-    20.000
+    Examples:
+        >>> import jax, jax.numpy as jnp, dro_optax as dro
+        >>> total = lambda x: x.sum(-1)
+        >>> x, key = jnp.zeros((4, 100)), jax.random.key(0)
+        >>> print(f"{dro.sinkhorn_risk(total, key, x, kernel=dro.Gaussian(0.1), radius=2.0):.3f}")
+        20.000
     """
     check_estimator(estimator)
     key = as_key(key)

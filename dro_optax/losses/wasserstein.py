@@ -284,10 +284,11 @@ def wasserstein_risk(
         upper: its upper corner.
         rounds: rounds of ascent.
 
-    >>> import jax, jax.numpy as jnp, dro_optax as dro
-    >>> risk = jax.jit(lambda x: dro.wasserstein_risk(jnp.square, x, p=2, radius=0.5))
-    >>> print(f"{risk(jnp.array([-1.0, 1.0])):.3f}")
-    2.250
+    Examples:
+        >>> import jax, jax.numpy as jnp, dro_optax as dro
+        >>> risk = jax.jit(lambda x: dro.wasserstein_risk(jnp.square, x, p=2, radius=0.5))
+        >>> print(f"{risk(jnp.array([-1.0, 1.0])):.3f}")
+        2.250
     """
     batch = make_batch(x, y, where, weights, axis_name)
     landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)

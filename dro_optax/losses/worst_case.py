@@ -132,12 +132,13 @@ def worst_case(
     The diagnostics take about ten times as many evaluations as the value. `Multilevel` has no
     weighted samples, so it is replaced by the `MonteCarlo` estimator that it is unbiased for.
 
-    >>> import jax, dro_optax as dro
-    >>> key, kernel = jax.random.key(0), dro.Gaussian(0.25)
-    >>> examine = lambda x: dro.worst_case(lambda z: z, key, x, kernel=kernel, radius=0.5)
-    >>> worst = jax.jit(examine)(jax.numpy.array([1.0, 3.0]))
-    >>> print(f"{worst.value:.3f} {worst.divergence:.3f} {worst.reliable}")
-    3.000 2.000 True
+    Examples:
+        >>> import jax, dro_optax as dro
+        >>> key, kernel = jax.random.key(0), dro.Gaussian(0.25)
+        >>> examine = lambda x: dro.worst_case(lambda z: z, key, x, kernel=kernel, radius=0.5)
+        >>> worst = jax.jit(examine)(jax.numpy.array([1.0, 3.0]))
+        >>> print(f"{worst.value:.3f} {worst.divergence:.3f} {worst.reliable}")
+        3.000 2.000 True
     """
     check_estimator(estimator)
     key = as_key(key)

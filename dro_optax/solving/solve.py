@@ -134,12 +134,13 @@ def solve(
             either runs until the value levels off.
         progress: whether a run of more than five seconds reports to stderr.
 
-    >>> import jax, dro_optax as dro
-    >>> regret = lambda order, demand: 5 * order - 7 * jax.numpy.minimum(order, demand)
-    >>> ball = dict(kernel=dro.Gaussian(0.25), radius=0.075)
-    >>> solution = dro.solve(regret, 0.0, jax.random.key(0), [0.5, 1.2, 2.0], **ball)
-    >>> print(f"{solution.params:.2f} {solution.value:.2f} {solution.converged}")
-    0.34 0.71 True
+    Examples:
+        >>> import jax, dro_optax as dro
+        >>> regret = lambda order, demand: 5 * order - 7 * jax.numpy.minimum(order, demand)
+        >>> ball = dict(kernel=dro.Gaussian(0.25), radius=0.075)
+        >>> solution = dro.solve(regret, 0.0, jax.random.key(0), [0.5, 1.2, 2.0], **ball)
+        >>> print(f"{solution.params:.2f} {solution.value:.2f} {solution.converged}")
+        0.34 0.71 True
     """
     check_count("batch_size", batch_size, 1, 2**31)
     check_count("steps", 1 if steps is None else steps, 1, 2**31)

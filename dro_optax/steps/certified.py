@@ -59,12 +59,13 @@ def certified_descent(
         norm: The norm on gradients.
         layout: Which leaves are matrices. Any other leaf is one column.
 
-    >>> loss = lambda w: jnp.sum((w - 3.0) ** 4)
-    >>> tx, w = certified_descent(), jnp.zeros((2, 2))
-    >>> value, grads = jax.value_and_grad(loss)(w)
-    >>> updates, state = tx.update(grads, tx.init(w), w, value=value, value_fn=loss)
-    >>> bool(loss(w + updates) <= value - state.certified_decrease < value)
-    True
+    Examples:
+        >>> loss = lambda w: jnp.sum((w - 3.0) ** 4)
+        >>> tx, w = certified_descent(), jnp.zeros((2, 2))
+        >>> value, grads = jax.value_and_grad(loss)(w)
+        >>> updates, state = tx.update(grads, tx.init(w), w, value=value, value_fn=loss)
+        >>> bool(loss(w + updates) <= value - state.certified_decrease < value)
+        True
     """
     directions = robust_step(
         Partial(_sure_slope, getattr(norm, "dual_bound", 1.0)),

@@ -17,7 +17,7 @@ _NO_MATRIX: Readings = {"not a hidden matrix": None}
 # These match a name in snake case, less any number at its end.
 _VECTOR = re.compile(r"(.*_)?(bias|scale)")
 _NORM_LAYER = re.compile(r".*norm|(.*_)?ln(_f)?")
-_EMBEDDING = re.compile(r".*embed.*|(.*_)?(emb|wte|wpe|cls|token)")
+_EMBEDDING = re.compile(r".*embed.*|(.*_)?(emb|wte|wpe|cls|token|pos|positions?|pos.*_encoding)")
 _HEAD = re.compile(r"(.*_)?(head|classifier|logits|readout)|logits_.*|output_layer")
 _QUERY_KEY_VALUE = ("query", "key", "value")
 
@@ -63,19 +63,21 @@ def _flax_kernel(path: str, module: str, shapes: Mapping[str, Shape]) -> Reading
     if _is_attention(path, module, shapes):
         axes = MatrixAxes((-3, -2), -1) if module == "out" else MatrixAxes(-3, (-2, -1))
         return {"attention": axes}
-    convolution = MatrixAxes(tuple(range(rank - 1)), -1)
-    bias = shapes.get(path.removesuffix("kernel") + "bias", shape[-1:])
-    if rank == 4 and len(bias) == 1:
-        return {"a convolution": convolution}
-    readings: Readings = {
-        "a stack of dense layers": MatrixAxes(-2, -1),
-        "a convolution": convolution,
+    # Each reading comes with the shape of its bias: the stack's axes, then the output's.
+    options = {
+        "a stack of dense layers": (MatrixAxes(-2, -1), shape[:-2] + shape[-1:]),
+        "a convolution": (MatrixAxes(tuple(range(rank - 1)), -1), shape[-1:]),
     }
     if rank > 3:
-        readings["a stack of convolutions"] = MatrixAxes(tuple(range(1, rank - 1)), -1)
+        stacked = MatrixAxes(tuple(range(1, rank - 1)), -1)
+        options["a stack of convolutions"] = stacked, (shape[0], shape[-1])
     else:
-        readings["a projection to heads"] = MatrixAxes(0, (1, 2))
-    return readings
+        options["a projection to heads"] = MatrixAxes(0, (1, 2)), shape[1:]
+    bias = shapes.get(path.removesuffix("kernel") + "bias")
+    if rank == 4 and len(bias or ()) <= 1:
+        bias = shape[-1:]
+    fitting = [meaning for meaning, (_, expected) in options.items() if expected == bias]
+    return {meaning: options[meaning][0] for meaning in fitting or options}
 
 
 def _is_attention(path: str, module: str, shapes: Mapping[str, Shape]) -> bool:

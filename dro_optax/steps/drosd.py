@@ -58,13 +58,14 @@ def drosd(
         norm: The norm on gradients. `Nuclear(tolerance=0.2)` is faster and rougher.
         layout: Which parameters are hidden matrices; see `Layout().describe(params)`.
 
-    >>> import jax.numpy as jnp
-    >>> params = {"kernel": jnp.eye(2), "bias": jnp.zeros(2)}
-    >>> tx = drosd(0.02)
-    >>> grads = jax.grad(lambda params: jnp.sum(params["kernel"] ** 2))(params)
-    >>> updates, state = tx.update(grads, tx.init(params), params)
-    >>> round(float(optax.apply_updates(params, updates)["kernel"][0, 0]), 2)
-    0.98
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> params = {"kernel": jnp.eye(2), "bias": jnp.zeros(2)}
+        >>> tx = drosd(0.02)
+        >>> grads = jax.grad(lambda params: jnp.sum(params["kernel"] ** 2))(params)
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> round(float(optax.apply_updates(params, updates)["kernel"][0, 0]), 2)
+        0.98
     """
     if adam_learning_rate is None:
         adam_learning_rate = learning_rate

@@ -26,11 +26,12 @@ class Layout:
         convention: "flax" for `(in, out)` weights, or "equinox" for `(out, in)`. Equinox's own
             layers are recognised under either.
 
-    >>> params = {"embed": np.zeros((50, 8)), "conv": {"kernel": np.zeros((3, 8, 16))}}
-    >>> print(Layout({"conv/kernel": MatrixAxes((0, 1), 2)}).describe(params))
-    path         shape       matrix   optimizer
-    conv/kernel  (3, 8, 16)  24 × 16  drosd
-    embed        (50, 8)     -        adamw
+    Examples:
+        >>> params = {"embed": np.zeros((50, 8)), "conv": {"kernel": np.zeros((3, 8, 16))}}
+        >>> print(Layout({"conv/kernel": MatrixAxes((0, 1), 2)}).describe(params))
+        path         shape       matrix   optimizer
+        conv/kernel  (3, 8, 16)  24 × 16  drosd
+        embed        (50, 8)     -        adamw
     """
 
     rules: Mapping[str, MatrixAxes | None] = field(default_factory=dict, hash=False)

@@ -44,9 +44,10 @@ def moment_set_value(
         covariance: "full" or "diagonal".
         relu: Count only descent, min(0, ⟨d, G⟩). The worst case is then min(0, the above).
 
-    >>> samples = jnp.array([[2.0], [4.0]])
-    >>> round(float(moment_set_value(jnp.array([-1.0]), samples, gamma=4.0)), 4)
-    -1.0
+    Examples:
+        >>> samples = jnp.array([[2.0], [4.0]])
+        >>> round(float(moment_set_value(jnp.array([-1.0]), samples, gamma=4.0)), 4)
+        -1.0
     """
     _check(gamma, covariance)
     samples = matching_samples(step, sample_grads, "moment_set_value")
@@ -75,10 +76,11 @@ def scale_by_moment_set(
         gamma: The squared Mahalanobis radius. Zero leaves the gradient as it is.
         covariance: "full", which is exact and takes up to 4,096 rows, or "diagonal".
 
-    >>> tx, samples = scale_by_moment_set(gamma=4.0), jnp.array([[2.0], [4.0]])
-    >>> shortest, _ = tx.update(samples.mean(0), tx.init(samples[0]), sample_grads=samples)
-    >>> round(float(shortest[0]), 4)
-    1.0
+    Examples:
+        >>> tx, samples = scale_by_moment_set(gamma=4.0), jnp.array([[2.0], [4.0]])
+        >>> shortest, _ = tx.update(samples.mean(0), tx.init(samples[0]), sample_grads=samples)
+        >>> round(float(shortest[0]), 4)
+        1.0
     """
     _check(gamma, covariance)
 

@@ -41,10 +41,11 @@ def scale_by_wasserstein(
 
     Its negative minimises ⟨d, G⟩ + (κ/q)·‖d‖_*^q, with 1/p + 1/q = 1. As p → 1 it becomes Muon's.
 
-    >>> tx = scale_by_wasserstein(kappa=2.0, norm=Nuclear(tolerance=0.0))
-    >>> gradient = jnp.diag(jnp.array([3.0, 1.0]))
-    >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
-    [2.0, 2.0]
+    Examples:
+        >>> tx = scale_by_wasserstein(kappa=2.0, norm=Nuclear(tolerance=0.0))
+        >>> gradient = jnp.diag(jnp.array([3.0, 1.0]))
+        >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
+        [2.0, 2.0]
     """
     check_number("p", p, above=1)
     check_number("kappa", kappa, above=0)
@@ -73,10 +74,11 @@ def scale_by_shrinkage(
         radius: C, as a number, a schedule or an estimator.
         smoothness: L.
 
-    >>> tx = scale_by_shrinkage(radius=1.0, smoothness=0.5, norm=Nuclear(tolerance=0.0))
-    >>> gradient = jnp.diag(jnp.array([3.0, 1.0]))
-    >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
-    [3.0, 3.0]
+    Examples:
+        >>> tx = scale_by_shrinkage(radius=1.0, smoothness=0.5, norm=Nuclear(tolerance=0.0))
+        >>> gradient = jnp.diag(jnp.array([3.0, 1.0]))
+        >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
+        [3.0, 3.0]
     """
     check_number("smoothness", smoothness, above=0)
     return robust_step(
@@ -112,10 +114,11 @@ def scale_by_running_norm(
             With a cap, s enters the mean as at most twice that mean, or a spike would shorten
             the steps long afterwards.
 
-    >>> tx = scale_by_running_norm(norm=Nuclear(tolerance=0.0))
-    >>> gradient = jnp.diag(jnp.array([300.0, 100.0]))
-    >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
-    [1.0, 1.0]
+    Examples:
+        >>> tx = scale_by_running_norm(norm=Nuclear(tolerance=0.0))
+        >>> gradient = jnp.diag(jnp.array([300.0, 100.0]))
+        >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
+        [1.0, 1.0]
     """
     return robust_step(
         running_norm_rule(decay, p, max_length),

@@ -15,6 +15,7 @@ from dro_optax.linalg.coefficients import FLOOR, minimax_quintics, zolotarev_rat
 from tests.linalg.spectra import assert_contract, hard_matrices
 from tests.steps.helpers import float64_mode
 
+pytestmark = pytest.mark.usefixtures("optimized")
 METHODS = [("svd", 0.0), ("zolotarev", 0.05), ("newton_schulz", 0.05)]
 SCALES = np.array([1e-30, 1e-10, 1.0, 1e30])
 each_method = pytest.mark.parametrize(("method", "tolerance"), METHODS)

@@ -11,6 +11,7 @@ from scipy.special import softmax
 import dro_optax as dro
 from benchmarks import exact
 
+pytestmark = pytest.mark.usefixtures("optimized")
 LOSSES = np.random.default_rng(0).normal(size=(4, 8))
 
 

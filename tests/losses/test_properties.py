@@ -13,6 +13,7 @@ from hypothesis.extra.numpy import arrays
 
 import dro_optax as dro
 
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 ROWS, WIDTH = 6, 3
 SAMPLES = 4096  # repeated rows draw other samples, so even one row must be accurate

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize
@@ -103,6 +104,14 @@ def test_wasserstein_regression_is_a_square_root_ridge():
     with pytest.warns(RuntimeWarning, match="risk is infinite"):
         solution = regress(kernel=dro.Wasserstein(1), radius=0.2)
     assert solution.value == np.inf
+
+
+def test_data_frames_are_arrays():
+    frame, options = pd.DataFrame(X), {"radius": 0.01, "estimator": dro.MonteCarlo(4)}
+    expected = regress(kernel=dro.Gaussian(0.1, scale=X.std(0)), **options)
+    kernel = dro.Gaussian(0.1, scale=frame.std(ddof=0))
+    found = regress(pd.Series(ZEROS), frame, pd.Series(Y), kernel=kernel, **options)
+    assert_allclose(found.params, expected.params, atol=1e-3)
 
 
 def test_kl_regression():

@@ -30,6 +30,7 @@ def restore(target, saved):
 
 
 @pytest.mark.parametrize("name", SAVED)
+@pytest.mark.quick
 def test_saved_state_restores_and_continues(name):
     tx, saved = build(name), SAVED[name]
     state = restore(tx.init(PARAMS), saved["state"])

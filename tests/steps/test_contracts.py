@@ -124,6 +124,7 @@ def test_multi_steps(name):
     close(train(tx, steps=[0, 0, 1, 1, 2, 2])[0], expected(name))
 
 
+@pytest.mark.quick
 def test_inject_hyperparams(name):
     factory, options = TRANSFORMATIONS[name]
     close(train(optax.inject_hyperparams(factory)(**options))[0], expected(name))
@@ -195,6 +196,7 @@ def test_linen_train_state(name):
     close(functools.reduce(step, range(3), state).params, expected(name))
 
 
+@pytest.mark.quick
 def test_nnx_optimizer(name):
     model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
     nnx.update(model, PARAMS)

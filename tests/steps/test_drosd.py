@@ -8,6 +8,7 @@ import pytest
 import dro_optax as dro
 from tests.steps.helpers import EXACT, noise_like, normal, polar64, run, stream
 
+pytestmark = pytest.mark.usefixtures("optimized")
 PARAMS = {
     "wide": {"kernel": normal(3, 12), "bias": normal(12)},
     "tall": {"kernel": normal(12, 3)},
@@ -15,6 +16,7 @@ PARAMS = {
 }
 
 
+@pytest.mark.quick
 def test_matches_a_float64_reference_and_adamw():
     rate, adam_rate = (optax.linear_schedule(start, 0.0, 10) for start in (0.02, 0.005))
     options = {"momentum": 0.8, "decay": 0.9, "radius": 0.5, "max_length": None, "joint": False}
@@ -207,6 +209,7 @@ def test_program_and_workspace_do_not_grow_with_depth():
 
 
 @pytest.mark.parametrize("norm", [EXACT, dro.Nuclear(), dro.Nuclear(method="newton_schulz")])
+@pytest.mark.quick
 def test_wide_trees_of_stacks_finish(norm):
     """Batched LAPACK calls on independent leaves have hung XLA; the suite's timeout would fire."""
     shapes = [(8, 24, 48 + index) for index in range(12 if norm == EXACT else 3)]

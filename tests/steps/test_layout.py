@@ -32,6 +32,7 @@ class Block(nn.Module):
         return nn.Dense(8)(x), None
 
 
+@pytest.mark.quick
 def test_linen_model():
     class Model(nn.Module):
         @nn.compact
@@ -48,14 +49,17 @@ def test_linen_model():
     }
 
 
-def test_scanned_layers_need_one_rule_which_the_error_prints():
+def test_scanned_layers_are_told_by_their_bias_or_need_the_rule_that_the_error_prints():
     scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=5)
     params = linen_params(scanned(), 1, 4, 8)
+    with_bias = matrices(params)
+    del params["Dense_0"]["bias"]
     with pytest.raises(ValueError, match="ambiguous") as error:
         dro.drosd(0.02).init(params)
     (line,) = (line for line in str(error.value).splitlines() if "stack of dense" in line)
     layout = dro.Layout(eval("{" + line + "\n}", vars(dro).copy()))
-    assert matrices(params, layout) == {
+    assert matrices(params, layout) == with_bias
+    assert with_bias == {
         "Dense_0/kernel": "5 × 8 × 8",
         "attention/out/kernel": "5 × 6 × 8",
         **{f"attention/{name}/kernel": "5 × 8 × 6" for name in ("query", "key", "value")},
@@ -67,8 +71,8 @@ def test_scanned_layers_need_one_rule_which_the_error_prints():
     [
         {"conv": {"kernel": (3, 4, 8)}},
         {"conv": {"kernel": (5, 3, 3, 4, 8)}},
-        {"conv": {"kernel": (5, 3, 4, 8), "bias": (5, 8)}},
-        {"out": {"kernel": (5, 4, 8), "bias": (5, 8)}},
+        {"dense": {"kernel": (4, 4, 8), "bias": (4, 8)}},
+        {"conv": {"kernel": (3, 4, 8), "bias": (4,)}},
         {"query": {"kernel": (5, 8, 8)}, "out": {"kernel": (5, 8, 8)}},
     ],
 )
@@ -76,6 +80,28 @@ def test_ambiguous_kernels(shapes):
     params = jax.tree.map(np.zeros, shapes, is_leaf=lambda x: isinstance(x, tuple))
     with pytest.raises(ValueError, match=r'/kernel": MatrixAxes\('):
         dro.Layout().describe(params)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "bias", "matrix"),
+    [
+        ("conv", (3, 4, 8), (8,), "12 × 8"),
+        ("conv", (3, 3, 3, 4, 8), (8,), "108 × 8"),
+        ("conv", (5, 3, 4, 8), (5, 8), "5 × 12 × 8"),
+        ("conv", (5, 3, 3, 4, 8), (5, 8), "5 × 36 × 8"),
+        ("out", (5, 4, 8), (5, 8), "5 × 4 × 8"),
+        ("dense", (2, 5, 4, 8), (2, 5, 8), "2 × 5 × 4 × 8"),
+        ("qkv", (5, 4, 8), (4, 8), "5 × 32"),
+    ],
+)
+def test_the_bias_settles_a_kernel(name, kernel, bias, matrix):
+    params = {name: {"kernel": np.zeros(kernel), "bias": np.zeros(bias)}}
+    assert matrices(params) == {f"{name}/kernel": matrix}
+
+
+def test_position_tables_are_embeddings():
+    names = ["pos", "positions", "PositionalEncoding_0", "position_wise_ffn", "compose"]
+    assert list(matrices(dict.fromkeys(names, np.zeros((4, 8))))) == ["compose", names[3]]
 
 
 def test_a_convolution_with_an_attention_name():
@@ -107,6 +133,7 @@ def test_convolution_equals_its_reshape():
     np.testing.assert_array_equal(updates["kernel"].reshape(36, 64), flat["kernel"])
 
 
+@pytest.mark.quick
 def test_equinox_layers_are_known_by_type():
     def model():
         return {
@@ -152,6 +179,7 @@ def test_equinox_update_is_the_transpose_of_its_flax_twin(convention):
     ],
     ids=["vector", "matrix", "attention"],
 )
+@pytest.mark.quick
 def test_nnx_equals_plain_dicts(build):
     model = build(nnx.Rngs(0))
     grads = noise_like(nnx.state(model, nnx.Param))

@@ -7,6 +7,7 @@ import pytest
 import dro_optax as dro
 from tests.steps.helpers import EXACT, normal, polar64, run, stream
 
+pytestmark = pytest.mark.usefixtures("optimized")
 SIGNAL = 3 * np.outer(normal(6), normal(8, seed=1))
 
 

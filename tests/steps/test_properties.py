@@ -12,6 +12,7 @@ import dro_optax as dro
 from tests.linalg.spectra import assert_contract, orthonormal
 from tests.steps.helpers import run
 
+pytestmark = pytest.mark.usefixtures("optimized")
 # One shape, so that one compilation serves all the examples.
 ROWS, COLUMNS = 9, 14
 NORMS = {

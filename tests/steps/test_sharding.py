@@ -95,6 +95,7 @@ def test_each_matrix_is_factored_once_with_no_collective_in_a_loop(kind):
 
 
 @each_kind
+@pytest.mark.quick
 def test_polar(kind):
     x = normal(3, 8, 16)
     sharding = NamedSharding(make_mesh(kind), P(None, "data", "model"))
@@ -103,6 +104,7 @@ def test_polar(kind):
     assert result.factor.sharding.is_equivalent_to(sharding, 3)
 
 
+@pytest.mark.quick
 def test_nnx_sharding_annotations():
     start = nnx.with_partitioning(nnx.initializers.normal(1.0), ("data", "model"))
     with jax.set_mesh(make_mesh(AxisType.Auto)):
@@ -116,6 +118,7 @@ def test_nnx_sharding_annotations():
     np.testing.assert_allclose(jax.tree.leaves(nnx.state(model))[0], expected, atol=1e-5)
 
 
+@pytest.mark.quick
 def test_shard_map_takes_whole_matrices_and_refuses_slices():
     mesh, tx, parts = make_mesh(AxisType.Auto), dro.drosd(0.02), normal(4, 8, 16)
 
