@@ -1,6 +1,7 @@
 """Imports run one way, and reach no private part of another library."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,6 @@ def test_imports_run_one_way(part):
 def test_no_private_or_experimental_names(part):
     attributes = [ast.unparse(node) for node in nodes(part) if isinstance(node, ast.Attribute)]
     for name in [*imported(part), *attributes]:
-        if name.split(".")[0] in ("jax", "jnp", "lax", "optax", "flax", "nn"):
+        if re.fullmatch(r"(jax|jnp|lax|optax|flax|nn)[.\w]*", name):
             assert "._" not in name
             assert "experimental" not in name
