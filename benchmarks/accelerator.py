@@ -15,7 +15,7 @@ def stages(widths):
     return [
         (["pytest", "-q", "-n0", "tests/test_device.py"], 120),
         (["benchmarks.steps", "speed", "--rounds", "3", "--widths", *widths], 240),
-        (["benchmarks.losses_speed", "--interfaces"], 170),
+        (["benchmarks.losses_interfaces", "large", "--rows", "10000"], 170),
         (["dro_optax.demo"], 60),
     ]
 

@@ -1,4 +1,4 @@
-"""Exact Sinkhorn risks in float64 NumPy, which share no code with the library."""
+"""Reference Sinkhorn risks in float64 NumPy, which share no code with the library."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -82,6 +82,25 @@ def quadratic(x: np.ndarray, curvatures: np.ndarray, variance: float) -> SoftMea
     def phi(t: float) -> float:
         slack = 1 - variance * curvatures / t
         return np.mean(x**2 @ (curvatures / slack)) / 2 - t / 2 * np.log(slack).sum()
+
+    return phi
+
+
+def cross_entropy(logits: np.ndarray, root: np.ndarray) -> SoftMean:
+    """For the first class, where the logits [rows, classes] move by normal noise times `root`.
+
+    It is sampled, around the kernel and around the exact worst case for each other class.
+    """
+    noise = np.random.default_rng(0).normal(size=(2000, len(root)))
+
+    def phi(t: float) -> float:
+        modes = (root.T - root.T[0]) / t
+        centres = modes[np.arange(len(noise)) % len(modes)]
+        points = np.r_[centres + noise, centres - noise]
+        log_ratio = -logsumexp(points @ modes.T - np.sum(modes**2, 1) / 2, 1, 1 / len(modes))
+        moved = logits[:, None] + (points @ root)[None]
+        losses = logsumexp(moved, 2) - moved[..., 0]
+        return t * logsumexp(losses / t + log_ratio, 1, 1 / len(points)).mean()
 
     return phi
 

@@ -22,10 +22,12 @@ ESTIMATORS = [dro.ImportanceSampling(32), dro.MonteCarlo(32)]
 
 
 def cases(width):
-    """name: (loss, x, φ, critical temperature). The last six change in many directions."""
+    """name: (loss, x, φ, critical temperature). The last seven change in many directions."""
     ridges = ridge_problems(width)
     x = ridges["linear"].x
-    curvatures = np.random.default_rng(1).uniform(size=width)
+    rng = np.random.default_rng(1)
+    curvatures, matrix = rng.uniform(size=width), 2 * rng.normal(size=(width, 10)) / width**0.5
+    margin = 6 * np.eye(1, 10)
 
     def bowl(x, curvatures=curvatures):
         phi = exact.quadratic(x, curvatures, EPSILON)
@@ -36,6 +38,12 @@ def cases(width):
             lambda z: newsvendor_loss(-0.5, z).sum(1),
             x,
             exact.newsvendor(-0.5, x, EPSILON**0.5),
+            0,
+        ),
+        "softmax, 10 classes": (
+            lambda z: -jax.nn.log_softmax(z @ matrix + margin)[:, 0],
+            x,
+            exact.cross_entropy(x @ matrix + margin, EPSILON**0.5 * np.linalg.qr(matrix, "r")),
             0,
         ),
         "quadratic": bowl(x),

@@ -1,12 +1,7 @@
-"""Time of a robust gradient, beside `skwdro` and `dro`: `python -m benchmarks.losses_speed`.
+"""Time of a robust gradient, beside `skwdro` and `dro`: `python -m benchmarks.losses_speed`."""
 
-With `--interfaces`, times every loss of this library instead, jitted and eager, at two sizes.
-"""
-
-import argparse
 import functools
 import itertools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +9,7 @@ import numpy as np
 import optax
 
 import dro_optax as dro
-from benchmarks.timing import describe_machine, median_seconds, print_table, seconds
+from benchmarks.timing import compiled_call, describe_machine, median_seconds, print_table
 
 KEY = jax.random.key(0)
 BALL = {"kernel": dro.Gaussian(0.1), "radius": 0.1}
@@ -54,21 +49,20 @@ def robust_linear(params, key, x, y, **options):
     return dro.sinkhorn_risk(rest, key, x, y, linear=params[0][0], **BALL | options)
 
 
-def compile_gradient(objective, problem):
-    """The compiled gradient as a closure, its compile time, and its workspace in MB."""
-    lowered = functools.cache(lambda: jax.jit(jax.grad(objective)).lower(*problem).compile())
-    compile_time = seconds(lowered)
-    workspace = lowered().memory_analysis().temp_size_in_bytes / 1e6
-    return functools.partial(lowered(), *problem), compile_time, workspace
-
-
 def our_contenders(problem, samples):
-    objectives = {"plain loss": plain}
+    params, key, *batch = problem
+    repeated = params, key, *(leaf.repeat(samples, 0) for leaf in batch)
+    objectives = {}
     for estimator in (dro.MonteCarlo(samples), dro.ImportanceSampling(samples)):
         name = type(estimator).__name__
         objectives[name] = functools.partial(robust, estimator=estimator)
         objectives[f"{name}, `linear=`"] = functools.partial(robust_linear, estimator=estimator)
-    return {name: compile_gradient(objective, problem) for name, objective in objectives.items()}
+    return {
+        "plain loss": compiled_call(jax.grad(plain), *problem),
+        "plain loss, on as many points": compiled_call(jax.grad(plain), *repeated),
+    } | {
+        name: compiled_call(jax.grad(objective), *problem) for name, objective in objectives.items()
+    }
 
 
 def peer_contenders(problem, samples):
@@ -95,7 +89,7 @@ def compare(title, problem, samples):
 
     def row(name):
         cells = [name, f"{1e3 * times[name]:.2f}", f"{times[name] / times['plain loss']:.1f}"]
-        if name in theirs or name == "plain loss":
+        if name in theirs or name.startswith("plain"):
             return [*cells, "", "", ""]
         peer = min(times["dro"], times["skwdro"])
         if name.startswith("Importance"):
@@ -106,48 +100,7 @@ def compare(title, problem, samples):
     print_table(header, map(row, times))
 
 
-def interfaces():
-    def worst(params, key, x, y):
-        result = dro.worst_case(network(params), key, x, y, **BALL)
-        return result.value + result.standard_error * result.reliable
-
-    objectives = {
-        "sinkhorn_risk": robust,
-        "sinkhorn_risk, Laplace": functools.partial(robust, kernel=dro.Laplace(0.1)),
-        "sinkhorn_risk, PowerCost": functools.partial(robust, kernel=dro.PowerCost(0.1, 1.5)),
-        "sinkhorn_risk, box": functools.partial(robust, kernel=dro.Gaussian(0.1, lower=-9)),
-        "sinkhorn_risk, Multilevel": functools.partial(
-            robust, estimator=dro.Multilevel(5), multiplier=1.0
-        ),
-        "kl_loss": lambda params, key, x, y: dro.kl_loss(network(params)(x, y), radius=0.1),
-        "wasserstein_risk": lambda params, key, x, y: dro.wasserstein_risk(
-            network(params), x, y, radius=0.5
-        ),
-        "adversarial_risk": lambda params, key, x, y: dro.adversarial_risk(
-            network(params), key, x, y, radius=0.1, order=math.inf, temperature=0.1
-        ),
-        "worst_case": worst,
-    }
-    small, large = make_problem(100, 20, 50, 5), make_problem(1000, 300, 100, 10)
-
-    def row(name):
-        function = objectives[name] if name == "worst_case" else jax.grad(objectives[name])
-        jitted = jax.jit(function)
-        first_call = seconds(lambda: jitted(*small))
-        calls = {"small": lambda: jitted(*small), "eager": lambda: function(*small)}
-        times = median_seconds(calls | {"large": lambda: jitted(*large)}, rounds=3)
-        return [name, f"{first_call:.1f}", *(f"{1e3 * time:.1f}" for time in times.values())]
-
-    header = ["Gradient of", "Compile, s", "Small, ms", "Small and eager, ms", "Large, ms"]
-    print_table(header, map(row, objectives))
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--interfaces", action="store_true")
     print(describe_machine())
-    if parser.parse_args().interfaces:
-        interfaces()
-    else:
-        compare("MLP 64-64-10, batch 128, 32 samples", make_problem(128, 64, 64, 10), 32)
-        compare("Linear 512→200, batch 256, 16 samples", make_problem(256, 512, 200), 16)
+    compare("MLP 64-64-10, batch 128, 32 samples", make_problem(128, 64, 64, 10), 32)
+    compare("Linear 512→200, batch 256, 16 samples", make_problem(256, 512, 200), 16)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 import dro_optax as dro
-from benchmarks.timing import describe_machine, median_seconds, print_table, seconds
+from benchmarks.timing import compiled_call, describe_machine, median_seconds, print_table
 
 ROWS = 4
 
@@ -76,12 +76,8 @@ def rows():
     for name, (function, make_arguments) in contenders().items():
         calls, workspaces = {}, []
         for index, arguments in enumerate(map(make_arguments, models)):
-            compile_once = functools.cache(
-                lambda f=function, x=arguments: jax.jit(f).lower(*x).compile()
-            )
-            compile_time = seconds(compile_once)
-            calls[index] = functools.partial(compile_once(), *arguments)
-            workspaces.append(compile_once().memory_analysis().temp_size_in_bytes / 1e6)
+            calls[index], compile_time, workspace = compiled_call(function, *arguments)
+            workspaces.append(workspace)
         calls["eager"] = functools.partial(function, *calls[0].args)
         times = median_seconds(calls, rounds=3, turn=0.02)
         cells = [f"{1e3 * times[key]:.2f}" for key in (0, "eager", 1, 2)]

@@ -1,5 +1,6 @@
 """Timing and reporting shared by the benchmarks."""
 
+import functools
 import os
 import platform
 import statistics
@@ -14,6 +15,15 @@ def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
+
+
+def compiled_call(function: Callable, *arguments: object) -> tuple[Callable, float, float]:
+    """The compiled call as a closure, the seconds that compiling took, and its workspace in MB."""
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*arguments).compile()
+    elapsed = time.perf_counter() - start
+    workspace = compiled.memory_analysis().temp_size_in_bytes / 1e6
+    return functools.partial(compiled, *arguments), elapsed, workspace
 
 
 def median_seconds(
