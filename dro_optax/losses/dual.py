@@ -64,6 +64,9 @@ def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
     fixed = stop_gradient(atoms.losses)
     top = fixed.max(-1, keepdims=True, where=counts, initial=-jnp.inf)
     spread = top - fixed.min(-1, keepdims=True, where=counts, initial=jnp.inf)
+    # A derivative passes through spread·eps², which must not underflow.
+    least = float(jnp.finfo(spread.dtype).tiny / jnp.finfo(spread.dtype).eps ** 3)
+    spread = jnp.where(spread > 0, jnp.maximum(spread, least), spread)
     gaps = atoms.losses - top
     # XLA may compute a loss twice, with and without a fused multiply-add. A low temperature would
     # blow that rounding up, so the top's gap is set to exactly zero, with its gradient kept.

@@ -83,7 +83,7 @@ def cross_validate(
     x: PyTree,
     y: PyTree = None,
     *,
-    kernels: Sequence[Ball],
+    kernels: Ball | Sequence[Ball],
     radii: ArrayLike,
     folds: int = 5,
     score: LossFn | None = None,
@@ -97,12 +97,13 @@ def cross_validate(
     The arguments not listed here are those of `solve`.
 
     Args:
-        kernels: candidates of one kind, such as `[Gaussian(e) for e in epsilons]` or `[KL()]`.
+        kernels: candidates of one kind, such as `[Gaussian(e) for e in epsilons]` or just `KL()`.
         radii: candidates [r] for every kernel, or [kernels, r] for a row of its own for each.
         folds: how many parts the shuffled rows are split into.
         score: like `loss_fn`, which is the default, and lower is better.
     """
     key, params, data = as_key(key), clean_params(params), clean_data(x, y, weights)
+    kernels = [kernels] if isinstance(kernels, Ball) else list(kernels)
     counted = np.flatnonzero(data.weights)
     check_count("folds", folds, 2, len(counted))
     grid = np.atleast_2d(np.asarray(radii, float))

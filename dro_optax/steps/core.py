@@ -129,9 +129,14 @@ def _gather(updates: Any, state: RobustState) -> list[Matrices]:
     refuse_slices(gradients)
     if not gradients:
         return []
-    averages = jax.tree.leaves(state.gradient_average) or [None] * len(gradients)
-    parts = zip(gradients, averages, jax.tree.leaves(state.statistics), strict=True)
-    return [Matrices(*part) for part in parts]
+    averages, statistics = map(jax.tree.leaves, (state.gradient_average, state.statistics))
+    given, kept = ([x.shape for x in leaves] for leaves in (gradients, averages))
+    if len(statistics) != len(given) or kept not in ([], given):
+        raise ValueError(
+            "The gradients' shapes are not those of the parameters that this state was made for. "
+            "Call init again, or restore the checkpoint of this model."
+        )
+    return list(map(Matrices, gradients, averages or [None] * len(given), statistics))
 
 
 def _refill(tree: Any, leaves: Any) -> Any:

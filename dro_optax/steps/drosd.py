@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -77,7 +76,11 @@ def drosd(
     ):
         if not callable(value):
             check_number(name, value, at_least=0)
-    check_number("adam_betas", np.asarray(adam_betas), at_least=0, below=1)
+    for beta in adam_betas:
+        check_number("adam_betas", beta, at_least=0, below=1)
+    # A mask made from NNX state has boxes, which would not fit the bare arrays that `update` gets.
+    _, flags, structure = flatten_by_path(weight_decay_mask)
+    weight_decay_mask = structure.unflatten(flags)
 
     def decay_weights(rate: optax.ScalarOrSchedule, strength: ArrayLike) -> Any:
         tx = optax.add_decayed_weights(

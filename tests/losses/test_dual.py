@@ -76,7 +76,9 @@ def test_heavy_tails_at_any_budget(budget):
 def test_the_value_shifts_and_scales_with_the_losses(shift, scale):
     moved = shift + scale * LOSSES
     assert_allclose(solved(moved), shift + scale * solved(LOSSES), rtol=1e-6)
-    assert_allclose(fixed(moved, scale), shift + scale * fixed(LOSSES, 1.0), rtol=1e-6)
+    # This value is twenty times smaller than the losses, so their own rounding shows in it.
+    expected = shift + scale * fixed(LOSSES, 1.0)
+    assert_allclose(fixed(moved, scale), expected, rtol=1e-6, atol=1e-7 * scale)
 
 
 def test_losses_that_the_compiler_recomputes_with_other_rounding():
@@ -178,5 +180,4 @@ def test_a_row_whose_losses_nearly_underflow():
     losses = np.array([[1e-30, 2e-30], [1.0, 3.0]], np.float32)
     value, gradient = jax.value_and_grad(dro.sinkhorn_loss)(losses, epsilon=1.0, radius=5.0)
     assert value == pytest.approx(1.5)
-    assert np.isfinite(gradient).all()
-    np.testing.assert_allclose(gradient[1], [0, 0.5])
+    np.testing.assert_allclose(gradient, [[0, 0.5], [0, 0.5]], atol=1e-3)

@@ -47,7 +47,7 @@ def test_it_scores_the_grid_with_one_compilation():
 
 def test_bad_grids_are_named():
     def search(**options):
-        options = {"kernels": [dro.KL()], "radii": [0.1]} | options
+        options = {"kernels": dro.KL(), "radii": [0.1]} | options
         dro.cross_validate(squared_loss, np.zeros(5), KEY, X, Y, **options)
 
     with pytest.raises(ValueError, match="of one kind"):

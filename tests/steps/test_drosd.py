@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import dro_optax as dro
 from tests.steps.helpers import EXACT, noise_like, normal, polar64, run, stream
@@ -227,3 +228,22 @@ def test_weight_decay_can_be_switched_on_in_a_resumed_run():
     decayed = dro.drosd(rate, weight_decay=0.1)
     resumed, _ = decayed.update(PARAMS, run(dro.drosd(rate), PARAMS)[1], PARAMS)
     chex.assert_trees_all_equal(resumed, run(decayed, PARAMS, PARAMS)[0])
+
+
+@pytest.mark.parametrize("gradients", [[np.ones((3, 2))], [np.ones((2, 3))] * 2])
+def test_the_state_of_another_model_is_refused(gradients):
+    tx = dro.scale_by_running_norm(momentum=0.9)
+    with pytest.raises(ValueError, match="that this state was made for"):
+        tx.update(gradients, tx.init([np.ones((2, 3))]))
+
+
+@pytest.mark.quick
+def test_a_decay_mask_made_from_nnx_state():
+    ones = nnx.initializers.ones
+    model = nnx.Linear(2, 3, kernel_init=ones, bias_init=ones, rngs=nnx.Rngs(0))
+    params = nnx.state(model, nnx.Param)
+    mask = jax.tree.map(lambda x: x.ndim > 1, params)
+    tx = dro.drosd(0.5, weight_decay=0.2, adam_weight_decay=0.2, weight_decay_mask=mask)
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, optax.tree.zeros_like(params))
+    np.testing.assert_allclose(model.kernel[...], 0.9)
+    np.testing.assert_allclose(model.bias[...], 1.0)
