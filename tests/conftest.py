@@ -19,7 +19,6 @@ jax.config.update("jax_disable_most_optimizations", True)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40
 )
-# For a longer hunt: pytest -k properties --hypothesis-profile thorough
 hypothesis.settings.register_profile("thorough", database=None, deadline=None, max_examples=2000)
 hypothesis.settings.load_profile("seeded")
 
