@@ -26,6 +26,9 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="module")
 def optimized():
     """The machine code that users get, for tests that its rounding or its speed could change."""
+    # The setting is no part of a compilation's key, so tests would otherwise depend on their order.
+    jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+    jax.clear_caches()

@@ -52,7 +52,8 @@ def test_every_temperature_is_right_in_float32(temperature):
 
 def test_high_temperatures_and_radius_zero_give_the_mean_and_never_less():
     for seed in range(20):
-        losses = jnp.asarray(np.random.default_rng(seed).normal(size=(4, 8)), jnp.float32)
+        # On this grid the mean is exact, in whatever order it is summed.
+        losses = np.round(2**14 * np.random.default_rng(seed).normal(size=(4, 8))) / 2**14
         for value in (fixed(losses, 1e8), solved(losses, 0.0), solved(losses, 1e-20)):
             assert losses.mean() <= value <= losses.mean() + 1e-6
     assert_allclose(jax.grad(solved)(LOSSES, 0.0), 1 / 32, rtol=1e-6)
