@@ -16,8 +16,8 @@ import dro_optax as dro
 pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 ROWS, WIDTH = 6, 3
-SAMPLES = 4096  # repeated rows draw other samples, so even one row must be accurate
 THETA = np.array([0.6, -0.8, 0.0], np.float32)
+FEW = dro.ImportanceSampling(256)
 # All convex, so that noise and balls can only raise their mean.
 LINKS = [lambda u: u, jnp.square, jax.nn.softplus, jnp.abs]
 RISKS = {
@@ -26,19 +26,19 @@ RISKS = {
     ),
     "kl_loss": lambda loss, x, **options: dro.kl_loss(loss(x), **options),
     "sinkhorn_risk": lambda loss, x, **options: dro.sinkhorn_risk(
-        loss,
-        KEY,
-        x,
-        kernel=dro.Gaussian(0.25),
-        estimator=dro.ImportanceSampling(SAMPLES),
-        **options,
+        loss, KEY, x, kernel=dro.Gaussian(0.25), **{"estimator": FEW} | options
     ),
     "wasserstein_risk": lambda loss, x, radius, **options: dro.wasserstein_risk(
         loss, x, radius=radius**0.5, **options
     ),
     "adversarial_risk": lambda loss, x, scale, **options: dro.adversarial_risk(
-        loss, KEY, x, order=math.inf, temperature=0.01 * scale, num_samples=SAMPLES, **options
+        loss, KEY, x, order=math.inf, temperature=0.01 * scale, **options
     ),
+}
+# Repeated rows draw other samples than weighted ones, so there even one row must be accurate.
+PRECISE = {
+    "sinkhorn_risk": {"estimator": dro.ImportanceSampling(4096)},
+    "adversarial_risk": {"num_samples": 4096},
 }
 # Of the value's excess over the mean loss: what sampling or a finite search may miss.
 ERRORS = {"sinkhorn_risk": 0.01, "wasserstein_risk": 0.002, "adversarial_risk": 0.01}
@@ -52,18 +52,19 @@ data = arrays(np.float32, (ROWS, WIDTH), elements=st.floats(-8, 8, width=32, all
 radii = st.floats(-2, 1.5).map(lambda exponent: 10**exponent)
 
 
-@functools.partial(jax.jit, static_argnames="name")
-def _evaluate(name, link, x, radius, shift, scale, weights):
+@functools.partial(jax.jit, static_argnames=("name", "is_precise"))
+def _evaluate(name, is_precise, link, x, radius, shift, scale, weights):
     def loss(z):
         return shift + scale * jax.lax.switch(link, LINKS, z @ THETA)
 
     options = {"scale": scale} if name == "adversarial_risk" else {}
+    options |= PRECISE[name] if is_precise else {}
     return RISKS[name](loss, x, radius=radius, weights=weights, **options)
 
 
-def risk(name, link, x, radius, shift=0.0, scale=1.0, weights=(1,) * ROWS):
+def risk(name, link, x, radius, shift=0.0, scale=1.0, weights=(1,) * ROWS, is_precise=False):
     numbers = map(np.float32, (radius, shift, scale, weights))
-    return float(_evaluate(name, link, x, *numbers))
+    return float(_evaluate(name, is_precise, link, x, *numbers))
 
 
 def mean_loss(link, x, weights=None):
@@ -105,6 +106,6 @@ def test_shift_and_scale_equivariance(name, link, x, radius, shift, exponent):
 @given(links, data, radii, arrays(int, ROWS, elements=st.integers(0, ROWS - 1)))
 def test_weights_equal_repeats(name, link, x, radius, picks):
     counts = np.bincount(picks, minlength=ROWS)
-    weighted = risk(name, link, x, radius, weights=counts)
-    repeated = risk(name, link, x[picks], radius)
+    weighted = risk(name, link, x, radius, weights=counts, is_precise=name in PRECISE)
+    repeated = risk(name, link, x[picks], radius, is_precise=name in PRECISE)
     assert abs(weighted - repeated) <= slack(name, link, x, repeated, counts)

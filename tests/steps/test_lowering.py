@@ -41,7 +41,11 @@ def test_alike_leaves_share_their_products():
 
 def test_cuda_takes_two_thirds_of_muons_products():
     def flops(*shape):
-        return sum(flops for _, flops in products(lower("cuda", shape)))
+        program = lower("cuda", shape)
+        assert "custom_call" not in program
+        dtypes, counts = zip(*products(program), strict=True)
+        assert set.union(*dtypes) == {"f16"}
+        return sum(counts)
 
     ours = 4 * flops(2048, 2048) + flops(2048, 8192) + flops(8192, 2048)
     # Each of Muon's five steps takes X·Xᵀ, its square, and a product with X.
