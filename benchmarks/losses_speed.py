@@ -52,17 +52,12 @@ def robust_linear(params, key, x, y, **options):
 def our_contenders(problem, samples):
     params, key, *batch = problem
     repeated = params, key, *(leaf.repeat(samples, 0) for leaf in batch)
-    objectives = {}
+    calls = {"plain loss": (plain, problem), "plain loss, on as many points": (plain, repeated)}
     for estimator in (dro.MonteCarlo(samples), dro.ImportanceSampling(samples)):
         name = type(estimator).__name__
-        objectives[name] = functools.partial(robust, estimator=estimator)
-        objectives[f"{name}, `linear=`"] = functools.partial(robust_linear, estimator=estimator)
-    return {
-        "plain loss": compiled_call(jax.grad(plain), *problem),
-        "plain loss, on as many points": compiled_call(jax.grad(plain), *repeated),
-    } | {
-        name: compiled_call(jax.grad(objective), *problem) for name, objective in objectives.items()
-    }
+        calls[name] = functools.partial(robust, estimator=estimator), problem
+        calls[f"{name}, `linear=`"] = functools.partial(robust_linear, estimator=estimator), problem
+    return {name: compiled_call(jax.grad(loss), *given) for name, (loss, given) in calls.items()}
 
 
 def peer_contenders(problem, samples):

@@ -23,11 +23,6 @@ SHAPES = {"kernel": (16, 32), "bias": (32,)}
 RADII = {"0": 0.0, "GradientNoise": dro.GradientNoise()}
 
 
-def normal_tree(key):
-    keys = jax.random.split(key, len(SHAPES))
-    return {name: jax.random.normal(k, SHAPES[name]) for name, k in zip(SHAPES, keys, strict=True)}
-
-
 def disturbance(step):
     """What multiplies the gradient. The zeros last until the momentum has underflowed."""
     step %= LAP
@@ -39,11 +34,13 @@ def disturbance(step):
 @functools.partial(jax.jit, static_argnums=0)
 def run_lap(tx, carry, lap):
     """The new parameters and state, and the matrix's error and step length at each step."""
-    target = normal_tree(jax.random.fold_in(jax.random.key(0), lap))
+    target = optax.tree.random_like(
+        jax.random.fold_in(jax.random.key(0), lap), carry[0], dtype=float
+    )
 
     def step(carry, index):
         params, state = carry
-        noise = normal_tree(jax.random.fold_in(jax.random.key(1), index))
+        noise = optax.tree.random_like(jax.random.fold_in(jax.random.key(1), index), target)
         errors = optax.tree.sub(optax.tree.cast(params, jnp.float32), target)
         grads = optax.tree.scale(disturbance(index), optax.tree.add(errors, noise))
         updates, state = tx.update(optax.tree.cast_like(grads, params), state, params)

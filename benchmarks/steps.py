@@ -6,7 +6,6 @@ Every optimizer gets the same gradients, whose singular values fall as 1/i.
 import argparse
 import functools
 import importlib.util
-import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -16,7 +15,7 @@ import numpy as np
 import optax
 
 import dro_optax as dro
-from benchmarks.timing import describe_machine, median_seconds, print_table
+from benchmarks.timing import compiled_call, describe_machine, median_seconds, print_table
 
 RATE = 0.02
 
@@ -66,20 +65,16 @@ def muon(learning_rate, **options):
     return optax.contrib.muon(learning_rate, muon_weight_dimension_numbers=numbers, **options)
 
 
-def compile_update(tx, params):
-    """The compiled update and the seconds that tracing and compiling it took."""
-    state = jax.eval_shape(tx.init, params)
+def compile_update(tx, params, state):
+    """`compiled_call` of the update, with nothing traced or compiled beforehand."""
     jax.clear_caches()
-    start = time.perf_counter()
-    compiled = jax.jit(tx.update).lower(params, state, params).compile()
-    return compiled, time.perf_counter() - start
+    return compiled_call(tx.update, params, state, params)
 
 
 def jax_contender(tx, shapes):
     """A step to time, its first updates, and the compile time."""
     grads = [{"kernel": jnp.array(gradient(shape)[0])} for shape in shapes]
-    update, compile_time = compile_update(tx, grads)
-    step = functools.partial(update, grads, tx.init(grads), grads)
+    step, compile_time, _ = compile_update(tx, grads, tx.init(grads))
     return step, jax.tree.leaves(step()[0]), f"{compile_time:.1f}"
 
 
@@ -174,10 +169,10 @@ def depth_rows(width):
     for layers in (2, 12, 48):
         params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in transformer(width, layers)]
         for name, tx in (("optax", muon(RATE)), ("drosd", dro.drosd(RATE))):
-            compiled, compile_time = compile_update(tx, params)
-            state = optax.tree.size(jax.eval_shape(tx.init, params)) / optax.tree.size(params)
-            workspace = compiled.memory_analysis().temp_size_in_bytes / 1e6
-            yield layers, name, f"{compile_time:.1f}", f"{workspace:.0f}", f"{state:.5f}"
+            state = jax.eval_shape(tx.init, params)
+            _, compile_time, workspace = compile_update(tx, params, state)
+            share = optax.tree.size(state) / optax.tree.size(params)
+            yield layers, name, f"{compile_time:.1f}", f"{workspace:.0f}", f"{share:.5f}"
 
 
 def main():

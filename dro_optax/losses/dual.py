@@ -64,7 +64,7 @@ def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
     fixed = stop_gradient(atoms.losses)
     top = fixed.max(-1, keepdims=True, where=counts, initial=-jnp.inf)
     spread = top - fixed.min(-1, keepdims=True, where=counts, initial=jnp.inf)
-    # A derivative passes through spread·eps², which must not underflow.
+    # The coldest temperature is spread·eps², which must not underflow, even in a derivative.
     least = float(jnp.finfo(spread.dtype).tiny / jnp.finfo(spread.dtype).eps ** 3)
     spread = jnp.where(spread > 0, jnp.maximum(spread, least), spread)
     gaps = atoms.losses - top
@@ -89,9 +89,9 @@ def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Arr
     # A constant row has no scale of its own, but its log_ratio still counts in units of T.
     unit = jnp.where(spread > 0, spread, 1)
     extreme = jnp.finfo(gaps.dtype).eps ** 2
-    relative = temperature / unit
-    is_extreme = (relative < extreme) | (relative > 1 / extreme)
-    relative = jnp.where(is_extreme, jnp.where(relative < 1, extreme, 1 / extreme), relative)
+    is_extreme = (temperature < extreme * unit) | (extreme * temperature > unit)
+    clamped = jnp.where(temperature < unit, extreme, 1 / extreme)
+    relative = jnp.where(is_extreme, clamped, temperature / unit)
 
     scores = gaps / relative
     logits = scores if atoms.log_ratio is None else scores + atoms.log_ratio
