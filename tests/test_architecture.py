@@ -20,7 +20,7 @@ WATCHED = {*MAY_IMPORT, "dro_optax", "optax", "flax"}
 
 
 def nodes(part):
-    paths = [*PACKAGE.glob(f"{part}/*.py"), *PACKAGE.glob(f"{part}.py")]
+    paths = [*PACKAGE.glob(f"{part}/**/*.py"), *PACKAGE.glob(f"{part}.py")]
     return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
 
 
