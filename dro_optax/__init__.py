@@ -20,13 +20,13 @@ from dro_optax.solving.cross_validation import CrossValidation, cross_validate
 from dro_optax.solving.solve import Solution, solve
 from dro_optax.steps.certified import certified_descent
 from dro_optax.steps.drosd import drosd
-from dro_optax.steps.layout import Layout
+from dro_optax.steps.engine.state import StepInfo, step_info
+from dro_optax.steps.layout.layout import Layout
+from dro_optax.steps.layout.view import MatrixAxes
 from dro_optax.steps.moment_set import moment_set_value, scale_by_moment_set
-from dro_optax.steps.noise import GradientNoise, MicrobatchNoise
 from dro_optax.steps.norms import L1, Frobenius, Nuclear, Schatten
+from dro_optax.steps.radius import GradientNoise, MicrobatchNoise
 from dro_optax.steps.rules import scale_by_running_norm, scale_by_shrinkage, scale_by_wasserstein
-from dro_optax.steps.state import StepInfo, step_info
-from dro_optax.steps.view import MatrixAxes
 
 __all__ = [
     "KL",

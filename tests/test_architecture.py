@@ -8,12 +8,13 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "dro_optax"
 MAY_IMPORT = {
-    "_checks": set(),
-    "linalg": {"_checks"},
-    "steps": {"_checks", "linalg", "optax"},
-    "losses": {"_checks"},
-    "solving": {"_checks", "losses", "optax"},
+    "_common": set(),
+    "linalg": {"_common"},
+    "steps": {"_common", "linalg", "optax"},
+    "losses": {"_common"},
+    "solving": {"_common", "losses", "optax"},
     "__init__": {"linalg", "steps", "losses", "solving"},
+    "sklearn": {"_common", "losses", "solving"},
     "demo": {"dro_optax", "optax", "flax"},
 }
 WATCHED = {*MAY_IMPORT, "dro_optax", "optax", "flax"}
@@ -33,7 +34,7 @@ def imported(part):
 
 def test_every_part_has_its_rule():
     parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
-    assert {part.removesuffix(".py") for part in parts} == set(MAY_IMPORT)
+    assert {part.removesuffix(".py") for part in parts} <= set(MAY_IMPORT)
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.meshes import deal, spread_over
+from dro_optax.linalg.meshes import mesh_of, shard_over_matrices
 
 Item = TypeVar("Item")
 """A pytree whose arrays share a leading axis, with one entry per matrix."""
@@ -26,8 +26,10 @@ def batch_limit(entries: int) -> int:
 
 def map_stack(function: Callable[[Item, Any], Item], item: Item, fixed: Any, limit: int) -> Item:
     """`function(item, fixed)`, run in place on at most `limit` entries at a time on each device."""
-    if mesh := spread_over(item):
-        return deal(functools.partial(map_stack, function, limit=limit), mesh, item, fixed)
+    if mesh := mesh_of(item):
+        return shard_over_matrices(
+            functools.partial(map_stack, function, limit=limit), mesh, item, fixed
+        )
     length = len(jax.tree.leaves(item)[0])
     if length <= limit:
         return function(item, fixed)
@@ -58,7 +60,7 @@ def map_list(
     Instead a loop picks out a few items at a time, and puts the results back in their place.
     """
     # On a mesh all are dealt out at once, which keeps collectives out of the loop.
-    batches, size = _even_batches(len(items), len(items) if spread_over(items) else limit)
+    batches, size = _even_batches(len(items), len(items) if mesh_of(items) else limit)
     starts = range(0, len(items), size)
 
     def pick(start: int, items: list[Item]) -> list[tuple[Item, Any]]:

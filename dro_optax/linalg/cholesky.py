@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.arrays import adjoint, identity_like, matmul, outer
+from dro_optax.linalg.arrays import adjoint, identity_like, matmul, matmul_nt
 from dro_optax.linalg.blocks import Triangle
 
 # About this many rows are eliminated one by one. XLA leaves loops under 48 wide unvectorised.
@@ -32,12 +32,12 @@ def inverse_cholesky(blocks: Triangle) -> Triangle:
     for j in range(len(blocks)):
         pivot = _invert_block(rest[j][j])
         for i in range(j + 1, len(blocks)):
-            lower[i].append(outer(rest[i][j], pivot))
+            lower[i].append(matmul_nt(rest[i][j], pivot))
             for k in range(j + 1, i + 1):
-                rest[i][k] -= outer(lower[i][j], lower[k][j])
-        sums = [sum(outer(inverse[k][i], lower[j][k]) for k in range(i, j)) for i in range(j)]
+                rest[i][k] -= matmul_nt(lower[i][j], lower[k][j])
+        sums = [sum(matmul_nt(inverse[k][i], lower[j][k]) for k in range(i, j)) for i in range(j)]
         inverse.append(
-            [outer(jnp.asarray(total), -pivot) for total in sums] + [jnp.triu(adjoint(pivot))]
+            [matmul_nt(jnp.asarray(total), -pivot) for total in sums] + [jnp.triu(adjoint(pivot))]
         )
     return inverse
 

@@ -9,13 +9,13 @@ from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 
-def spread_over(arrays: Any) -> AbstractMesh | None:
+def mesh_of(arrays: Any) -> AbstractMesh | None:
     """The mesh of these arrays, unless they are on one device or already inside `shard_map`."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
     return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
 
 
-def deal(function: Callable[..., Any], mesh: AbstractMesh, *stacks: Any) -> Any:
+def shard_over_matrices(function: Callable[..., Any], mesh: AbstractMesh, *stacks: Any) -> Any:
     """`function(*stacks)`, with the leading axis dealt out to all the devices."""
     length = len(jax.tree.leaves(stacks)[0])
 
@@ -30,15 +30,15 @@ def deal(function: Callable[..., Any], mesh: AbstractMesh, *stacks: Any) -> Any:
         widths = [(0, -length % mesh.size)] + [(0, 0)] * (x.ndim - 1)
         return in_strips(jnp.pad(in_strips(x), widths))
 
-    hands = PartitionSpec(mesh.axis_names)
-    dealt = jax.shard_map(function, mesh=mesh, in_specs=hands, out_specs=hands, check_vma=False)
+    spec = PartitionSpec(mesh.axis_names)
+    dealt = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     results = dealt(*jax.tree.map(pad, stacks))
     return jax.tree.map(lambda x: in_strips(in_strips(x)[:length]), results)
 
 
 def keeping_sharding(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
     """`function(*arguments)`, free to reshape and contract, with results sharded as `like` is."""
-    mesh = spread_over(like)
+    mesh = mesh_of(like)
     if mesh is None:
         return function(*arguments)
     if mesh.explicit_axes:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.arrays import adjoint, matmul, nonzero, normalize, times
+from dro_optax._common.arrays import safe_divisor, times
+from dro_optax.linalg.arrays import adjoint, matmul, normalize
 from dro_optax.linalg.blocks import join_hermitian, spans, triangle
 from dro_optax.linalg.coefficients import FLOOR, Quintic, minimax_quintics
 
@@ -46,8 +47,8 @@ def newton_schulz(x: jax.Array, tolerance: float, arithmetic: Arithmetic = FULL)
     x, _ = normalize(x)
     gram, gram_norm = normalize(_hermitian(x, x, arithmetic))
     square, square_norm = normalize(_hermitian(gram, gram, arithmetic))
-    shrink = lax.rsqrt(nonzero(square_norm))
-    x = times(jnp.sqrt(shrink / nonzero(gram_norm)), x)
+    shrink = lax.rsqrt(safe_divisor(square_norm))
+    x = times(jnp.sqrt(shrink / safe_divisor(gram_norm)), x)
     a, b, c = first
     x = a * x + _product(b * times(shrink, gram) + c * square, x, arithmetic)
 

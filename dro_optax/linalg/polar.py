@@ -9,15 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import (
-    as_inexact,
-    inner,
-    normalize,
-    real_dtype,
-    split_scale,
-    widen,
-)
+from dro_optax._common.arrays import as_inexact, real_dtype, widen
+from dro_optax._common.checks import check_number
+from dro_optax.linalg.arrays import inner, normalize, split_scale
 from dro_optax.linalg.batches import batch_limit, map_stack
 from dro_optax.linalg.meshes import keeping_sharding
 from dro_optax.linalg.newton_schulz import BFLOAT16, FLOAT16, newton_schulz

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.arrays import MATRIX_AXES, adjoint, matmul, nonzero
+from dro_optax._common.arrays import safe_divisor
+from dro_optax.linalg.arrays import MATRIX_AXES, adjoint, matmul
 
 
 def compact_svd(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -41,7 +42,7 @@ def _exact_polar_jvp(
     """The SVD's own derivative divides by σᵢ − σⱼ; the polar factor's needs only σᵢ + σⱼ."""
     (x,), (dx,) = primals, tangents
     u, values, vh = compact_svd(x)
-    rows = nonzero(values).astype(x.dtype)[:, :, None]
+    rows = safe_divisor(values).astype(x.dtype)[:, :, None]
     columns = rows.mT
     left, right = matmul(adjoint(u), dx), matmul(dx, adjoint(vh))
     core = matmul(left, adjoint(vh))

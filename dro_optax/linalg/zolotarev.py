@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dro_optax.linalg.arrays import across, identity_like, inner, matmul, nonzero, outer, times
+from dro_optax._common.arrays import safe_divisor, times
+from dro_optax.linalg.arrays import identity_like, inner, matmul, matmul_nt, matmul_tn
 from dro_optax.linalg.blocks import Triangle, join_hermitian, spans, triangle
 from dro_optax.linalg.cholesky import VECTOR, count_panels, inverse_cholesky
 from dro_optax.linalg.coefficients import Rational, zolotarev_rational
@@ -38,14 +39,16 @@ def _rational_step(x: jax.Array, rational: Rational) -> jax.Array:
     size = min(x.shape[1:])
     cuts = spans(size, min(_BLOCKS_A_SIDE, count_panels(size)), VECTOR)
     panels = [_turn(x[:, :, cut], 1) if is_tall else _turn(x[:, cut], 2) for cut in cuts]
-    gram = triangle(len(cuts), lambda i, j: (across if is_tall else outer)(panels[i], panels[j]))
+    gram = triangle(
+        len(cuts), lambda i, j: (matmul_tn if is_tall else matmul_nt)(panels[i], panels[j])
+    )
     squares = sum(
         (1 if i == j else 2) * inner(block, block)
         for i, row in enumerate(gram)
         for j, block in enumerate(row)
     )
     # ‖R‖_F bounds the largest eigenvalue, so this brings the spectrum into [0, 1].
-    shrink = lax.rsqrt(nonzero(jnp.asarray(squares)))
+    shrink = lax.rsqrt(safe_divisor(jnp.asarray(squares)))
     gram = triangle(len(cuts), lambda i, j: times(shrink, gram[i][j]))
     inverses = join_hermitian(_sum_of_inverses(gram, rational))
     root = times(jnp.sqrt(shrink), inverses + rational.constant * identity_like(inverses))
@@ -84,7 +87,7 @@ def _sum_of_inverses(gram: Triangle, rational: Rational) -> Triangle:
     factors = inverse_cholesky(triangle(side, shifted))
 
     def weighted_sum(i: int, j: int) -> jax.Array:
-        inverses = jnp.asarray(sum(outer(row[i], row[j]) for row in factors[i:]))
+        inverses = jnp.asarray(sum(matmul_nt(row[i], row[j]) for row in factors[i:]))
         by_pole = jnp.unstack(inverses.reshape(count, -1, *inverses.shape[1:]), axis=1)
         return sum(map(operator.mul, rational.weights.tolist(), by_pole))
 

@@ -15,7 +15,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
+from dro_optax._common.checks import check_number
 from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.boxes import box, check_inside_box
 from dro_optax.losses.inputs import as_floats, join_lists

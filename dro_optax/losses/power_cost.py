@@ -12,7 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
+from dro_optax._common.checks import check_number
 from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.kernels import Kernel
 

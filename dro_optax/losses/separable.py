@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.special import erfc, log_ndtr, ndtri
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
+from dro_optax._common.checks import check_number
 from dro_optax.losses.arrays import PyTree, polynomial
 from dro_optax.losses.boxes import box, check_inside_box, per_feature
 from dro_optax.losses.inputs import join_lists

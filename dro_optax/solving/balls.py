@@ -4,7 +4,7 @@ import dataclasses
 
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
+from dro_optax._common.checks import check_number
 from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.kernels import Kernel, Strategy
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
+from dro_optax._common.checks import check_number
 from dro_optax.losses.arrays import PyTree
 from dro_optax.losses.batch import Batch, LossFn, make_batch
 from dro_optax.losses.dual import make_dual

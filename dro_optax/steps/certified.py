@@ -10,11 +10,11 @@ import optax
 from jax import lax
 from jax.tree_util import Partial
 
-from dro_optax.linalg.arrays import nonzero, promoting, times
-from dro_optax.steps.core import Radius, robust_step
-from dro_optax.steps.layout import Layout
+from dro_optax._common.arrays import promoting, safe_divisor, times
+from dro_optax.steps.engine.state import RobustState, Statistics
+from dro_optax.steps.engine.transformation import Radius, robust_step
+from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
-from dro_optax.steps.state import RobustState, Statistics
 
 _MOST_TRIALS = 64
 
@@ -157,8 +157,8 @@ def _search(
 
     # The first trial promises to remove the whole loss, so it has the problem's own units.
     promise = jnp.where(value == 0, slope, jnp.abs(value).astype(slope.dtype))
-    first = _guarantee(slope, nonzero(promise))
-    start = nonzero(jnp.where(last > 0, last / 2, first))
+    first = _guarantee(slope, safe_divisor(promise))
+    start = safe_divisor(jnp.where(last > 0, last / 2, first))
     trial = _Trial(jnp.int32(0), start, jnp.bool(False))
     # Called eagerly, `while_loop` would compile the loss anew at every step.
     while not isinstance(goes_on := is_open(trial), jax.core.Tracer):

@@ -6,12 +6,12 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import as_inexact, promoting, widen
-from dro_optax.steps.core import Radius, is_zero, robust_step, value_at
-from dro_optax.steps.layout import Layout
+from dro_optax._common.arrays import as_inexact, promoting, widen
+from dro_optax._common.checks import check_number
+from dro_optax.steps.engine.transformation import Radius, is_zero, robust_step, value_at
+from dro_optax.steps.layout.layout import Layout
+from dro_optax.steps.layout.paths import flatten_by_path
 from dro_optax.steps.norms import Norm, Nuclear
-from dro_optax.steps.paths import flatten_by_path
 from dro_optax.steps.rules import running_norm_rule
 
 

@@ -14,8 +14,9 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import adjoint, as_inexact, matmul, nonzero, promoting, times, widen
+from dro_optax._common.arrays import as_inexact, promoting, safe_divisor, times, widen
+from dro_optax._common.checks import check_number
+from dro_optax.linalg.arrays import adjoint, matmul
 from dro_optax.linalg.meshes import keeping_sharding, refuse_slices
 from dro_optax.steps.samples import matching_samples, sample_scale, sum_rows
 
@@ -59,7 +60,7 @@ def moment_set_value(
     spreads = [_residuals(x) for x in (terms if covariance == "diagonal" else [slopes])]
     variance = jnp.asarray(sum(jnp.sum(x**2) for x in spreads))
     # Not sqrt(variance), whose gradient at the zero step is infinite.
-    value = slopes.mean() + jnp.sqrt(gamma) * variance * lax.rsqrt(nonzero(variance))
+    value = slopes.mean() + jnp.sqrt(gamma) * variance * lax.rsqrt(safe_divisor(variance))
     return jnp.minimum(value, 0) if relu else value
 
 
@@ -126,7 +127,7 @@ def _shift(solve: Any, updates: Any, samples: list[jax.Array], gamma: ArrayLike)
     gradients = jax.tree.leaves(updates)
     residuals = [_residuals(_rows(x)) for x in samples]
     # In units of the largest residual, no square leaves the floating-point range.
-    unit = nonzero(jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in residuals]).max())
+    unit = safe_divisor(jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in residuals]).max())
     residuals = [times(1 / unit, x) for x in residuals]
     unit *= sample_scale(gradients, samples)
     means = [times(1 / unit, widen(x).ravel()) for x in gradients]
@@ -158,7 +159,7 @@ def _diagonal_shifts(
     variances = [sum_rows(jnp.abs(r) ** 2) for r in residuals]
     joined = jnp.concatenate(variances)
     loads = jnp.sqrt(joined) * jnp.concatenate([jnp.abs(mean) for mean in means])
-    ridge = _ridge(nonzero(joined), loads, gamma)
+    ridge = _ridge(safe_divisor(joined), loads, gamma)
     shares = [1 - jnp.where(s == 0, 1, 1 / (1 + s / ridge)) for s in variances]
     return list(map(times, shares, means))
 
@@ -168,13 +169,13 @@ def _ridge(variances: jax.Array, loads: jax.Array, gamma: jax.Array) -> jax.Arra
 
     Newton's method on 1/√h rises monotonically to it from the τ that the largest term needs.
     """
-    loads = jnp.abs(loads) * lax.rsqrt(nonzero(gamma))
+    loads = jnp.abs(loads) * lax.rsqrt(safe_divisor(gamma))
 
     def rise(carry: Any) -> Any:
         count, ridge, _ = carry
         terms = (loads / (variances + ridge)) ** 2
         total, slope = terms.sum(), jnp.sum(terms / (variances + ridge))
-        step = jnp.maximum(total * (jnp.sqrt(total) - 1) / nonzero(slope), 0)
+        step = jnp.maximum(total * (jnp.sqrt(total) - 1) / safe_divisor(slope), 0)
         return count + 1, ridge + step, step > 4 * jnp.finfo(ridge.dtype).eps * ridge
 
     start = jnp.int32(0), jnp.max(loads - variances, initial=0), jnp.bool(True)

@@ -7,8 +7,9 @@ from typing import Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import inner, matmul, nonzero, normalize, split_scale
+from dro_optax._common.arrays import safe_divisor
+from dro_optax._common.checks import check_number
+from dro_optax.linalg.arrays import inner, matmul, normalize, split_scale
 from dro_optax.linalg.polar import Method, check_method, polar
 from dro_optax.linalg.svd import compact_svd
 
@@ -69,12 +70,12 @@ class Schatten(Norm):
         scale, x = split_scale(x)
         u, values, vh = compact_svd(x)
         # Relative to the largest, no power of a singular value overflows.
-        ratios = values / nonzero(values[:, :1])
+        ratios = values / safe_divisor(values[:, :1])
         if self.order == math.inf:
             gains = jnp.zeros_like(ratios).at[:, :1].set(1)
         else:
             total = jnp.sum(ratios**self.order, -1, keepdims=True)
-            gains = ratios ** (self.order - 1) * nonzero(total) ** (1 / self.order - 1)
+            gains = ratios ** (self.order - 1) * safe_divisor(total) ** (1 / self.order - 1)
         direction = matmul(u * gains[:, None].astype(x.dtype), vh)
         return direction, scale * jnp.sum(gains * values, -1)
 

@@ -16,13 +16,13 @@ import optax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import nonzero
-from dro_optax.steps.averages import blend, newest_weight
-from dro_optax.steps.core import Radius, robust_step
-from dro_optax.steps.layout import Layout
+from dro_optax._common.arrays import safe_divisor
+from dro_optax._common.checks import check_number
+from dro_optax.steps.engine.averages import blend, newest_weight
+from dro_optax.steps.engine.batch_step import Rule
+from dro_optax.steps.engine.transformation import Radius, robust_step
+from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
-from dro_optax.steps.step import Rule
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -170,4 +170,6 @@ def _running_norm_length(
     p, cap = _like(size, p, jnp.inf if max_length is None else max_length)
     counted = jnp.where((running > 0) & (cap < jnp.inf), jnp.minimum(size, 2 * running), size)
     running = blend(running, counted, newest_weight(decay, step))
-    return jnp.minimum((jnp.maximum(size - radius, 0) / nonzero(running)) ** (p - 1), cap), running
+    return jnp.minimum(
+        (jnp.maximum(size - radius, 0) / safe_divisor(running)) ** (p - 1), cap
+    ), running

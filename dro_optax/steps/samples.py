@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dro_optax.linalg.arrays import nonzero, promoting, widen
-from dro_optax.steps.paths import flatten_by_path
+from dro_optax._common.arrays import promoting, safe_divisor, widen
+from dro_optax.steps.layout.paths import flatten_by_path
 
 
 def matching_samples(tree: Any, sample_grads: Any, user: str) -> list[jax.Array]:
@@ -50,5 +50,5 @@ def sample_scale(gradients: list[jax.Array], samples: list[jax.Array]) -> jax.Ar
         return jnp.asarray(sum(jnp.sum((x.conj() * y).real) for x, y in zip(a, b, strict=True)))
 
     along = dot(gradients, means)
-    factor = along / nonzero(dot(means, means))
+    factor = along / safe_divisor(dot(means, means))
     return jnp.where(factor * along > 0.9999 * dot(gradients, gradients), jnp.abs(factor), 1)

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dro_optax.steps.conventions import Readings, equinox_layers, read_axes
-from dro_optax.steps.paths import flatten_by_path
-from dro_optax.steps.view import MatrixAxes, View
+from dro_optax.steps.layout.conventions import Readings, equinox_layers, read_axes
+from dro_optax.steps.layout.paths import flatten_by_path
+from dro_optax.steps.layout.view import MatrixAxes, View
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dro_optax.linalg.arrays import times
+from dro_optax._common.arrays import times
 
 
 def newest_weight(decay: ArrayLike, count: jax.Array) -> jax.Array:

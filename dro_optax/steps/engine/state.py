@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dro_optax.linalg.arrays import promoting
-from dro_optax.steps.paths import is_box, unbox
+from dro_optax._common.arrays import promoting
+from dro_optax.steps.layout.paths import is_box, unbox
 
 
 class Statistics(NamedTuple):

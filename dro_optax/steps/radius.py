@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 from scipy.linalg import hadamard
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import matmul, nonzero
+from dro_optax._common.arrays import safe_divisor
+from dro_optax._common.checks import check_number
+from dro_optax.linalg.arrays import matmul
 from dro_optax.steps.norms import Frobenius, Norm
 
 _CALIBRATION_PERIOD = 32
@@ -50,13 +51,13 @@ class GradientNoise:
     def error(self, seen: Observation, norm: Norm, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
         def calibrate() -> jax.Array:
             exact = norm.decompose(seen.gradient - seen.average)[1]
-            return jnp.where(size > 0, exact / nonzero(size), ratio)
+            return jnp.where(size > 0, exact / safe_divisor(size), ratio)
 
         size = Frobenius().decompose(seen.gradient - seen.average)[1]
         # The second step is the first with a momentum to compare against.
         ratio = lax.cond(seen.step % _CALIBRATION_PERIOD == 2, calibrate, lambda: ratio)
         share = jnp.where(seen.step > 1, self.scale * lax.rsqrt(1 + seen.variance), 0)
-        return share.astype(size.dtype) * nonzero(ratio) * size, ratio
+        return share.astype(size.dtype) * safe_divisor(ratio) * size, ratio
 
 
 @jax.tree_util.register_static
@@ -98,4 +99,4 @@ class MicrobatchNoise:
         return self.scale * jnp.sort(norms)[:, math.ceil(self.confidence * groups) - 1], ratio
 
 
-Estimator = GradientNoise | MicrobatchNoise
+RadiusEstimator = GradientNoise | MicrobatchNoise

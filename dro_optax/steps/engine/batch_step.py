@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dro_optax.linalg.arrays import times, widen
-from dro_optax.steps.averages import average_variance, blend, newest_weight
-from dro_optax.steps.noise import Estimator, Observation
+from dro_optax._common.arrays import times, widen
+from dro_optax.steps.engine.averages import average_variance, blend, newest_weight
+from dro_optax.steps.engine.state import Statistics
 from dro_optax.steps.norms import Norm
-from dro_optax.steps.state import Statistics
+from dro_optax.steps.radius import Observation, RadiusEstimator
 
 Rule = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 """(norm, radius, running norm, step) -> (length, running norm), as a `jax.tree_util.Partial`."""
@@ -43,10 +43,9 @@ class Step:
     nesterov: bool = field(metadata={"static": True})
     norm: Norm = field(metadata={"static": True})
     joint: bool = field(metadata={"static": True})
-    shape_factor: bool = field(metadata={"static": True})
     noise_scale: ArrayLike = 1.0
 
-    def measure(self, matrices: Matrices, samples: Any) -> Matrices:
+    def direction_and_norm(self, matrices: Matrices, samples: Any) -> Matrices:
         """Advances the momentum, and finds its direction, norm and radius."""
         values, average, packed = matrices
         statistics = Statistics.unpack(packed)
@@ -60,7 +59,7 @@ class Step:
             ahead, share = blend(new, gradient, again), weight + (1 - weight) * again
         direction, size = self.norm.decompose(ahead)
 
-        if isinstance(self.radius, Estimator):
+        if isinstance(self.radius, RadiusEstimator):
             variance = average_variance(self.momentum, jnp.maximum(self.number - 1, 1))
             seen = Observation(gradient, old, variance, samples, self.number)
             error, ratio = self.radius.error(seen, self.norm, statistics.norm_ratio)
@@ -78,7 +77,7 @@ class Step:
         statistics = statistics._replace(norm=size, radius=radius)
         return Matrices(direction, average, statistics.pack())
 
-    def stretch(self, matrices: Matrices, factor: float, totals: Any = None) -> Matrices:
+    def apply_length(self, matrices: Matrices, factor: float, totals: Any = None) -> Matrices:
         """Gives the directions their length, from their own norm and radius or from `totals`."""
         direction, average, packed = matrices
         statistics = Statistics.unpack(packed)

@@ -12,27 +12,37 @@ import jax.numpy as jnp
 
 from dro_optax.linalg.batches import batch_limit, map_list, map_stack
 from dro_optax.linalg.meshes import keeping_sharding
-from dro_optax.steps.noise import Estimator, MicrobatchNoise
+from dro_optax.steps.engine.batch_step import Matrices, Step
+from dro_optax.steps.engine.state import Statistics
+from dro_optax.steps.layout.view import View
+from dro_optax.steps.radius import MicrobatchNoise, RadiusEstimator
 from dro_optax.steps.samples import sample_scale
-from dro_optax.steps.state import Statistics
-from dro_optax.steps.step import Matrices, Step
-from dro_optax.steps.view import View
 
 Stage = Callable[[Matrices, Any, float], Matrices]
 """(matrices, their samples, their shape factor) -> matrices"""
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def sweep(
-    views: tuple[View, ...], step: Step, leaves: list[Matrices], samples: list[Any]
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def update_leaves(
+    views: tuple[View, ...],
+    factors: tuple[float, ...],
+    step: Step,
+    leaves: list[Matrices],
+    samples: list[Any],
 ) -> list[Matrices]:
     # The momentum arrives with the parameter's sharding. XLA is free to choose the gradient's.
     like = [leaf if leaf.average is None else leaf._replace(values=leaf.average) for leaf in leaves]
-    return keeping_sharding(functools.partial(_sweep, views), like, step, leaves, samples)
+    return keeping_sharding(
+        functools.partial(_update_leaves, views, factors), like, step, leaves, samples
+    )
 
 
-def _sweep(
-    views: tuple[View, ...], step: Step, leaves: list[Matrices], samples: list[Any]
+def _update_leaves(
+    views: tuple[View, ...],
+    factors: tuple[float, ...],
+    step: Step,
+    leaves: list[Matrices],
+    samples: list[Any],
 ) -> list[Matrices]:
     if isinstance(step.radius, MicrobatchNoise):
         scale = sample_scale([leaf.values for leaf in leaves], samples)
@@ -42,24 +52,27 @@ def _sweep(
         rows if rows is None else jax.vmap(view.fold, out_axes=-3)(rows)
         for view, rows in zip(views, samples, strict=True)
     ]
-    factors = [view.shape_factor if step.shape_factor else 1.0 for view in views]
 
     def each(stage: Stage) -> list[Matrices]:
         return _map_alike(stage, stacks, samples, factors)
 
     if step.joint:
-        stacks = each(lambda batch, rows, _: step.measure(batch, rows))
+        stacks = each(lambda batch, rows, _: step.direction_and_norm(batch, rows))
         sums = Statistics.total([stack.statistics for stack in stacks])
-        radius = sums.radius if isinstance(step.radius, Estimator) else step.radius
+        radius = sums.radius if isinstance(step.radius, RadiusEstimator) else step.radius
         totals = sums.norm, jnp.asarray(radius, sums.norm.dtype)
-        stacks = each(lambda batch, _, factor: step.stretch(batch, factor, totals))
+        stacks = each(lambda batch, _, factor: step.apply_length(batch, factor, totals))
     else:
-        stacks = each(lambda batch, rows, factor: step.stretch(step.measure(batch, rows), factor))
+        stacks = each(
+            lambda batch, rows, factor: step.apply_length(
+                step.direction_and_norm(batch, rows), factor
+            )
+        )
     return [stack.reshaped(view.unfold) for view, stack in zip(views, stacks, strict=True)]
 
 
 def _map_alike(
-    stage: Stage, stacks: list[Matrices], samples: list[Any], factors: list[float]
+    stage: Stage, stacks: list[Matrices], samples: list[Any], factors: tuple[float, ...]
 ) -> list[Matrices]:
     kinds = defaultdict(list)
     for index, (stack, factor) in enumerate(zip(stacks, factors, strict=True)):

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from dro_optax.steps.paths import path_name
-from dro_optax.steps.view import MatrixAxes, Shape
+from dro_optax.steps.layout.paths import path_name
+from dro_optax.steps.layout.view import MatrixAxes, Shape
 
 Readings = dict[str, MatrixAxes | None]
 """What a leaf could be, with its axes in each case. More than one means that it is ambiguous."""

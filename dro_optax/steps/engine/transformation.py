@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dro_optax._checks import check_number
-from dro_optax.linalg.arrays import as_inexact, promoting, real_dtype, working_dtype
+from dro_optax._common.arrays import as_inexact, promoting, real_dtype, working_dtype
+from dro_optax._common.checks import check_number
 from dro_optax.linalg.meshes import refuse_slices
-from dro_optax.steps.layout import Layout
-from dro_optax.steps.noise import Estimator, GradientNoise, MicrobatchNoise
+from dro_optax.steps.engine.batch_step import Matrices, Rule, Step
+from dro_optax.steps.engine.leaves import update_leaves
+from dro_optax.steps.engine.state import RobustState, Statistics
+from dro_optax.steps.layout.layout import Layout
+from dro_optax.steps.layout.paths import flatten_by_path
+from dro_optax.steps.layout.view import View
 from dro_optax.steps.norms import Norm
-from dro_optax.steps.paths import flatten_by_path
+from dro_optax.steps.radius import GradientNoise, MicrobatchNoise, RadiusEstimator
 from dro_optax.steps.samples import matching_samples
-from dro_optax.steps.state import RobustState, Statistics
-from dro_optax.steps.step import Matrices, Rule, Step
-from dro_optax.steps.sweep import sweep
-from dro_optax.steps.view import View
 
-Radius: TypeAlias = optax.ScalarOrSchedule | Estimator
+Radius: TypeAlias = optax.ScalarOrSchedule | RadiusEstimator
 
 
 def robust_step(
@@ -44,7 +44,7 @@ def robust_step(
         raise TypeError(
             f"radius must be an instance, such as {radius.__name__}(...), not the class."
         )
-    if not (isinstance(radius, Estimator) or callable(radius)):
+    if not (isinstance(radius, RadiusEstimator) or callable(radius)):
         check_number("radius", radius, at_least=0)
     if isinstance(norm, type) or not isinstance(norm, Norm):
         raise TypeError(f"norm must be a norm such as Nuclear() or Frobenius(), got {norm!r}.")
@@ -86,7 +86,6 @@ def robust_step(
             nesterov=nesterov,
             norm=norm,
             joint=joint,
-            shape_factor=learning_rate is not None,
         )
         leaves = _gather(updates, state)
         if not leaves:
@@ -94,7 +93,9 @@ def robust_step(
         samples: list[Any] = [None] * len(leaves)
         if isinstance(radius, MicrobatchNoise):
             samples = matching_samples(updates, sample_grads, "MicrobatchNoise")
-        results = sweep(layout.views(updates), step, leaves, samples)
+        views = layout.views(updates)
+        factors = tuple(1.0 if learning_rate is None else view.shape_factor for view in views)
+        results = update_leaves(views, factors, step, leaves, samples)
         values, averages, statistics = zip(*results, strict=True)
         return _refill(updates, values), RobustState(
             step.number,

@@ -1,0 +1,1 @@
+"""Option checks, and the array and mesh helpers that both halves use."""

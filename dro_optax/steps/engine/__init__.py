@@ -1,0 +1,1 @@
+"""The one transformation under every rule, its state, and batching by shape."""

@@ -1,0 +1,1 @@
+"""Reads a tree of parameters as matrices."""
