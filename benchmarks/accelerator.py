@@ -14,8 +14,8 @@ def stages(widths):
     """Each is a module with its arguments, and its share of the ten minutes, in seconds."""
     return [
         (["pytest", "-q", "-n0", "tests/test_device.py"], 120),
-        (["benchmarks.steps", "speed", "--rounds", "3", "--widths", *widths], 240),
-        (["benchmarks.losses_interfaces", "large", "--rows", "10000"], 170),
+        (["benchmarks.steps.speed", "speed", "--rounds", "3", "--widths", *widths], 240),
+        (["benchmarks.losses.interfaces", "large", "--rows", "10000"], 170),
         (["dro_optax.demo"], 60),
     ]
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import dro_optax as dro
-from benchmarks import exact
+from references import exact
 
 pytestmark = pytest.mark.usefixtures("optimized")
 LOSSES = np.random.default_rng(0).normal(size=(4, 8))

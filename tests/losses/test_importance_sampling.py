@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import dro_optax as dro
-from benchmarks import exact
-from benchmarks.problems import EPSILON, newsvendor_loss, ridge_problems
+from references import exact
+from references.problems import EPSILON, newsvendor_loss, ridge_problems
 
 KEYS = jax.random.split(jax.random.key(0), 8)
 GAUSSIAN = dro.Gaussian(EPSILON)

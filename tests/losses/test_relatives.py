@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special
 
 import dro_optax as dro
-from benchmarks.problems import newsvendor_loss
+from references.problems import newsvendor_loss
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

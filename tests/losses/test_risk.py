@@ -9,7 +9,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import dro_optax as dro
-from benchmarks import exact
+from references import exact
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).integers(-3, 4, size=(6, 4))

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dro_optax as dro
-from benchmarks.problems import EPSILON, ridge_problems
+from references.problems import EPSILON, ridge_problems
 
 KEY = jax.random.key(0)
 PROBLEMS = ridge_problems(1)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dro_optax as dro
-from benchmarks.problems import squared_loss
+from references.problems import squared_loss
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import dro_optax as dro
-from benchmarks.problems import squared_loss
+from references.problems import squared_loss
 from tests.steps.helpers import float64_mode
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

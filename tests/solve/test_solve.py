@@ -12,15 +12,15 @@ from scipy import optimize
 from sklearn.datasets import load_diabetes
 
 import dro_optax as dro
-from benchmarks import exact
-from benchmarks.problems import (
+from dro_optax.solving import progress
+from references import exact
+from references.problems import (
     asset_returns,
     mean_cvar_loss,
     newsvendor_loss,
     onto_simplex,
     squared_loss,
 )
-from dro_optax.solving import progress
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 KEY = jax.random.key(0)

@@ -1,4 +1,4 @@
-"""The mean-CVaR portfolio by sample size and dimension: `python -m benchmarks.study_portfolio`.
+"""The mean-CVaR portfolio by sample size and dimension: `python -m benchmarks.studies.portfolio`.
 
 Returns are normal, so a portfolio's true objective has a closed form. The score is its excess over
 the best possible one, in percent of that one's size.
@@ -13,9 +13,10 @@ import numpy as np
 from scipy import optimize, stats
 
 import dro_optax as dro
-from benchmarks import plots, study
-from benchmarks.problems import asset_returns, mean_cvar_loss, onto_simplex
+from benchmarks import plots
+from benchmarks.studies import study
 from benchmarks.timing import print_table
+from references.problems import asset_returns, mean_cvar_loss, onto_simplex
 
 TRIALS = 8
 ROWS, ASSETS = [20, 80], [5, 20]

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 
 import dro_optax as dro
-from benchmarks.steps import muon
-from benchmarks.tasks import Task, trainer
+from benchmarks.steps.speed import muon
+from benchmarks.steps.tasks import Task, trainer
 
 RATES = 8  # Spaced by factors of two.
 MOMENTA = (0.9, 0.8, 0.95)  # The first is drosd's default.

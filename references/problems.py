@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import exact
+from references import exact
 
 EPSILON = 0.25
 

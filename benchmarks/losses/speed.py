@@ -1,4 +1,4 @@
-"""Time of a robust gradient, beside `skwdro` and `dro`: `python -m benchmarks.losses_speed`."""
+"""Time of a robust gradient, beside `skwdro` and `dro`: `python -m benchmarks.losses.speed`."""
 
 import functools
 import itertools

@@ -1,6 +1,6 @@
 """Bias of the estimators, and how often `reliable` is right.
 
-Run `python -m benchmarks.losses_accuracy`. Errors are in percent of the robust premium, which is
+Run `python -m benchmarks.losses.accuracy`. Errors are in percent of the robust premium, which is
 the true value minus the kernel mean.
 """
 
@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 import dro_optax as dro
-from benchmarks import exact
-from benchmarks.problems import EPSILON, newsvendor_loss, ridge_problems
 from benchmarks.timing import print_table
+from references import exact
+from references.problems import EPSILON, newsvendor_loss, ridge_problems
 
 BUDGETS = [0.1, 1.0, 5.0, 20.0]
 WIDTHS = [1, 8, 512]

@@ -11,9 +11,9 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.tasks import HARD_TASKS, SPLIT_TASK, TASKS, WIDE_TASK
+from benchmarks.steps.tasks import HARD_TASKS, SPLIT_TASK, TASKS, WIDE_TASK
+from benchmarks.steps.tuning import FINAL_SEEDS, MOMENTA, Runs
 from benchmarks.timing import describe_machine, median_seconds, print_table
-from benchmarks.tuning import FINAL_SEEDS, MOMENTA, Runs
 
 GOOD = 1.04  # A good rate comes within this factor of the best loss on Muon's curve.
 COMPARED = ("AdamW", "Muon", "drosd", "wasserstein", "shrinkage, GradientNoise")

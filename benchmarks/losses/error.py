@@ -1,4 +1,4 @@
-"""Error against time for the three estimators and both peers: `python -m benchmarks.losses_error`.
+"""Error against time for the three estimators and both peers: `python -m benchmarks.losses.error`.
 
 Everyone is handed the true λ, and computes the value and its gradient on 128 rows of 64 features.
 """
@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 import dro_optax as dro
-from benchmarks import exact, peers, plots
-from benchmarks.problems import EPSILON, ridge_problems
+from benchmarks import peers, plots
 from benchmarks.timing import describe_machine, median_seconds
+from references import exact
+from references.problems import EPSILON, ridge_problems
 
 PROBLEM = ridge_problems(64, rows=128)["logistic"]
 CURVATURES = np.random.default_rng(1).uniform(size=64)

@@ -1,6 +1,6 @@
 """Peak memory of a gradient on 10,000 rows × 1,024 samples × 512 features.
 
-Run `python -m benchmarks.losses_memory`. The samples alone would take 21 GB.
+Run `python -m benchmarks.losses.memory`. The samples alone would take 21 GB.
 """
 
 import resource

@@ -1,4 +1,4 @@
-"""Time to come within 0.1% of the optimum, beside the peers: `python -m benchmarks.solve_speed`.
+"""Time to come within 0.1% of the optimum, beside the peers: `python -m benchmarks.studies.solve_speed`.
 
 `solve` runs at its defaults, to its own end. Each peer gets the best of several settings of its
 own optimizer, and is stopped the moment that the exact objective shows it close enough.
@@ -19,9 +19,10 @@ from scipy import optimize, special
 from sklearn import datasets
 
 import dro_optax as dro
-from benchmarks import exact, peers
-from benchmarks.problems import squared_loss
+from benchmarks import peers
 from benchmarks.timing import describe_machine, median_seconds, print_table, seconds
+from references import exact
+from references.problems import squared_loss
 
 EPSILON, GAP, PATIENCE = 0.1, 1e-3, 2.0
 

@@ -7,7 +7,7 @@ import math
 import jax
 
 import dro_optax as dro
-from benchmarks.losses_speed import BALL, make_problem, network, robust
+from benchmarks.losses.speed import BALL, make_problem, network, robust
 from benchmarks.timing import compiled_call, describe_machine, median_seconds, print_table
 
 

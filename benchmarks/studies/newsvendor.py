@@ -1,4 +1,4 @@
-"""The newsvendor on three kinds of demand: `python -m benchmarks.study_newsvendor`.
+"""The newsvendor on three kinds of demand: `python -m benchmarks.studies.newsvendor`.
 
 The score is the profit lost against the best order for the true demand, in percent.
 """
@@ -11,9 +11,10 @@ import numpy as np
 import optax
 
 import dro_optax as dro
-from benchmarks import plots, study
-from benchmarks.problems import newsvendor_loss
+from benchmarks import plots
+from benchmarks.studies import study
 from benchmarks.timing import print_table
+from references.problems import newsvendor_loss
 
 ROWS, TRIALS = 20, 30
 DEMANDS = {

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression under shifts: `python -m benchmarks.study_fashion_mnist`.
+"""Multinomial logistic regression under shifts: `python -m benchmarks.studies.fashion_mnist`.
 
 Each seed trains on 4,000 images of its own, and picks its radius on 2,000 others, by the mean error
 over all the shifts. Errors are on the 10,000 test images.
@@ -10,8 +10,9 @@ import numpy as np
 import optax
 
 import dro_optax as dro
-from benchmarks import plots, study
+from benchmarks import plots
 from benchmarks.datasets import fashion_mnist
+from benchmarks.studies import study
 from benchmarks.timing import print_table
 
 SEEDS, STEPS = 3, 300

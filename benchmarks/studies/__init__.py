@@ -1,0 +1,1 @@
+"""Whole problems: decision studies, and benchmarks of `solve`."""

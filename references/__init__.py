@@ -1,0 +1,1 @@
+"""Problems with exact answers, shared by the tests and the benchmarks."""
