@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "solving": {"_common", "losses", "optax"},
     "__init__": {"linalg", "steps", "losses", "solving"},
     "sklearn": {"_common", "losses", "solving"},
-    "demo": {"dro_optax", "optax", "flax"},
+    "demo": {"dro_optax", "optax", "flax", "sklearn"},
 }
 WATCHED = {*MAY_IMPORT, "dro_optax", "optax", "flax"}
 

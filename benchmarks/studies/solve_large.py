@@ -1,4 +1,4 @@
-"""Sinkhorn DRO against the sample average at equal epochs: `python -m benchmarks.studies.solve_large`.
+"""Sinkhorn DRO against the sample average at equal epochs.
 
 The data is synthetic, with the shape of the largest case in the Sinkhorn DRO talk.
 """

@@ -1,4 +1,4 @@
-"""Time to come within 0.1% of the optimum, beside the peers: `python -m benchmarks.studies.solve_speed`.
+"""Time to come within 0.1% of the optimum, beside the peers.
 
 `solve` runs at its defaults, to its own end. Each peer gets the best of several settings of its
 own optimizer, and is stopped the moment that the exact objective shows it close enough.
