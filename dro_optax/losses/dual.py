@@ -10,15 +10,15 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.inputs import as_scalar
-from dro_optax.losses.loops import repeat_while
-from dro_optax.losses.rows import Rows
+from dro_optax.losses.batch.inputs import as_scalar
+from dro_optax.losses.batch.loops import repeat_while
+from dro_optax.losses.batch.rows import Rows
 
 _MAX_NEWTON_STEPS = 64
 _LONGEST_LOG_STEP = 4.0
 
 
-class Atoms(NamedTuple):
+class WeightedSamples(NamedTuple):
     """For each row, a discrete stand-in for its kernel. Fields are [rows, count]."""
 
     losses: Array
@@ -27,7 +27,7 @@ class Atoms(NamedTuple):
 
 
 class Tilt(NamedTuple):
-    """Each row's atoms, reweighted by exp(loss/T)."""
+    """Each row's samples, reweighted by exp(loss/T)."""
 
     value: Array  # T·log mean exp(loss/T)
     probabilities: Array
@@ -53,21 +53,21 @@ def make_dual(
 
 
 def mixture_log_ratio(first: Array, second: Array) -> Array:
-    """`Atoms.log_ratio` for an even mixture, from its parts' log densities over the kernel's."""
+    """The `log_ratio` of an even mixture, from its parts' log densities over the kernel's."""
     # Unlike logaddexp − log 2, this is exactly zero where both parts are the kernel.
     return -jnp.maximum(first, second) - jnp.log1p(jnp.expm1(-jnp.abs(first - second)) / 2)
 
 
-def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
+def _gaps(samples: WeightedSamples) -> tuple[Array, Array, Array]:
     """Writes the losses as top + spread·gaps, with gaps in [−1, 0]."""
-    counts = None if atoms.masses is None else atoms.masses != 0
-    fixed = stop_gradient(atoms.losses)
+    counts = None if samples.masses is None else samples.masses != 0
+    fixed = stop_gradient(samples.losses)
     top = fixed.max(-1, keepdims=True, where=counts, initial=-jnp.inf)
     spread = top - fixed.min(-1, keepdims=True, where=counts, initial=jnp.inf)
     # The coldest temperature is spread·eps², which must not underflow, even in a derivative.
     least = float(jnp.finfo(spread.dtype).tiny / jnp.finfo(spread.dtype).eps ** 3)
     spread = jnp.where(spread > 0, jnp.maximum(spread, least), spread)
-    gaps = atoms.losses - top
+    gaps = samples.losses - top
     # XLA may compute a loss twice, with and without a fused multiply-add. A low temperature would
     # blow that rounding up, so the top's gap is set to exactly zero, with its gradient kept.
     candidates = fixed if counts is None else jnp.where(counts, fixed, -jnp.inf)
@@ -79,13 +79,15 @@ def _gaps(atoms: Atoms) -> tuple[Array, Array, Array]:
 
 
 @jax.jit
-def tilt(atoms: Atoms, temperature: Array) -> Tilt:
+def tilt(samples: WeightedSamples, temperature: Array) -> Tilt:
     """Accurate at every temperature from zero (the maximum) to infinity (the mean)."""
-    return _tilt(atoms, *_gaps(atoms), temperature)
+    return _tilt(samples, *_gaps(samples), temperature)
 
 
-def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Array) -> Tilt:
-    masses = 1 / gaps.shape[-1] if atoms.masses is None else atoms.masses
+def _tilt(
+    samples: WeightedSamples, top: Array, spread: Array, gaps: Array, temperature: Array
+) -> Tilt:
+    masses = 1 / gaps.shape[-1] if samples.masses is None else samples.masses
     # A constant row has no scale of its own, but its log_ratio still counts in units of T.
     unit = jnp.where(spread > 0, spread, 1)
     extreme = jnp.finfo(gaps.dtype).eps ** 2
@@ -94,8 +96,8 @@ def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Arr
     relative = jnp.where(is_extreme, clamped, temperature / unit)
 
     scores = gaps / relative
-    logits = scores if atoms.log_ratio is None else scores + atoms.log_ratio
-    peak = 0 if atoms.log_ratio is None else stop_gradient(logits.max(-1, keepdims=True))
+    logits = scores if samples.log_ratio is None else scores + samples.log_ratio
+    peak = 0 if samples.log_ratio is None else stop_gradient(logits.max(-1, keepdims=True))
     terms = masses * jnp.exp(logits - peak)
     total = terms.sum(-1, keepdims=True)
     # Near a total of one, log(total) would lose the digits that a large T then multiplies.
@@ -111,7 +113,7 @@ def _tilt(atoms: Atoms, top: Array, spread: Array, gaps: Array, temperature: Arr
 
 @jax.jit
 def solve_temperature(
-    parts: Sequence[Atoms],
+    parts: Sequence[WeightedSamples],
     rows: Rows,
     budget: Array,
     start: Array,
@@ -168,17 +170,17 @@ def gaussian_temperature(deviations: Array, rows: Rows, budget: Array) -> Array:
 
 
 @jax.jit
-def find_temperature(atoms: Atoms, rows: Rows, dual: Dual) -> Array:
+def find_temperature(samples: WeightedSamples, rows: Rows, dual: Dual) -> Array:
     """The dual's temperature if it has one, or else the best one for plain samples."""
     if dual.temperature is not None:
         return dual.temperature
-    atoms, rows, budget = stop_gradient((atoms, rows, dual.budget))
-    _, spread, gaps = _gaps(atoms)
-    masses = 1 / gaps.shape[-1] if atoms.masses is None else atoms.masses
+    samples, rows, budget = stop_gradient((samples, rows, dual.budget))
+    _, spread, gaps = _gaps(samples)
+    masses = 1 / gaps.shape[-1] if samples.masses is None else samples.masses
     centred = gaps - (masses * gaps).sum(-1, keepdims=True)
     deviations = spread[:, 0] * jnp.sqrt((masses * centred**2).sum(-1))
     start = gaussian_temperature(deviations, rows, budget)
-    return solve_temperature([atoms], rows, budget, start)
+    return solve_temperature([samples], rows, budget, start)
 
 
 def budget_price(budget: Array, temperature: Array) -> Array:
@@ -187,20 +189,20 @@ def budget_price(budget: Array, temperature: Array) -> Array:
 
 
 @jax.jit
-def dual_value(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
-    return budget_price(budget, temperature) + rows.mean(tilt(atoms, temperature).value)
+def dual_value(samples: WeightedSamples, rows: Rows, budget: Array, temperature: Array) -> Array:
+    return budget_price(budget, temperature) + rows.mean(tilt(samples, temperature).value)
 
 
 @jax.jit
-def risk_at(atoms: Atoms, rows: Rows, dual: Dual, temperature: Array) -> Array:
+def risk_at(samples: WeightedSamples, rows: Rows, dual: Dual, temperature: Array) -> Array:
     """`dual_value`, with the right derivatives whether `temperature` is fixed or was solved for."""
     value = _least_value if dual.temperature is None else dual_value
-    return value(atoms, rows, dual.budget, temperature)
+    return value(samples, rows, dual.budget, temperature)
 
 
 @jax.custom_jvp
-def _least_value(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
-    return dual_value(atoms, rows, budget, temperature)
+def _least_value(samples: WeightedSamples, rows: Rows, budget: Array, temperature: Array) -> Array:
+    return dual_value(samples, rows, budget, temperature)
 
 
 @_least_value.defjvp
@@ -211,7 +213,7 @@ def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array
 
 
 @jax.custom_jvp
-def _root(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
+def _root(samples: WeightedSamples, rows: Rows, budget: Array, temperature: Array) -> Array:
     """`temperature`, moving with the other arguments so that the divergence stays the budget."""
     return temperature
 
@@ -220,8 +222,8 @@ def _root(atoms: Atoms, rows: Rows, budget: Array, temperature: Array) -> Array:
 def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     temperature = _root(*primals)
 
-    def excess(atoms: Atoms, rows: Rows, budget: Array) -> tuple[Array, Array]:
-        tilted = tilt(atoms, temperature)
+    def excess(samples: WeightedSamples, rows: Rows, budget: Array) -> tuple[Array, Array]:
+        tilted = tilt(samples, temperature)
         return rows.mean(tilted.divergence) - budget, rows.mean(tilted.variance)
 
     _, change, variance = jax.jvp(excess, primals[:3], tangents[:3], has_aux=True)

@@ -4,23 +4,24 @@ import dataclasses
 
 from jax.typing import ArrayLike
 
+from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.kernels import Kernel, Strategy
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.pytree_dataclass import PytreeDataclass
 
 
 @dataclasses.dataclass(frozen=True)
-class SampleAverage(Strategy):
+class SampleAverage(PytreeDataclass):
     """No ambiguity: the mean loss on the data."""
 
 
 @dataclasses.dataclass(frozen=True)
-class KL(Strategy):
+class KL(PytreeDataclass):
     """Reweightings of the rows within `radius` nats, as in `kl_loss`."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Wasserstein(Strategy):
+class Wasserstein(PytreeDataclass):
     """Distributions within p-Wasserstein distance `radius`, as in `wasserstein_risk`.
 
     Args:

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree, take_rows
-from dro_optax.losses.batch import LossFn, make_batch
-from dro_optax.losses.estimators import Estimator
-from dro_optax.losses.inputs import as_key, check_count
-from dro_optax.losses.kernels import Kernel
+from dro_optax._common.arrays import PyTree, take_rows
+from dro_optax.losses.batch.batch import LossFn, make_batch
+from dro_optax.losses.batch.inputs import as_key, check_count
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.sinkhorn.estimators.sampling import Estimator
 from dro_optax.solving import full_batch
 from dro_optax.solving.balls import Ball
 from dro_optax.solving.lbfgs import Point, Status

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.estimators import ImportanceSampling
-from dro_optax.losses.kernels import Kernel
+from dro_optax._common.arrays import PyTree
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.sinkhorn.estimators.sampling import ImportanceSampling
 from dro_optax.solving.balls import Wasserstein
 from dro_optax.solving.lbfgs import Descent, Outcome, Point, Terrain, minimize
 from dro_optax.solving.objective import (

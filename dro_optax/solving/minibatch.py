@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from dro_optax.losses.arrays import PyTree, take_rows
+from dro_optax._common.arrays import PyTree, take_rows
 from dro_optax.solving.lbfgs import Status
 from dro_optax.solving.objective import Ambiguity, Data, Objective
 

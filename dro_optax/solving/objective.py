@@ -12,20 +12,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.batch import Batch, LossFn, make_batch
+from dro_optax.losses.batch.batch import Batch, LossFn, make_batch
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.inputs import as_floats, join_lists
 from dro_optax.losses.dual import make_dual
-from dro_optax.losses.estimators import Estimator
-from dro_optax.losses.growth import critical_temperature, is_finite
-from dro_optax.losses.inputs import as_floats, join_lists
-from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.landscape import Landscape, make_landscape
-from dro_optax.losses.meshes import on_any_mesh
-from dro_optax.losses.reweighting import kl_dual
-from dro_optax.losses.risk import check_estimator
-from dro_optax.losses.separable import Gaussian
-from dro_optax.losses.wasserstein import DEFAULT_ROUNDS, moves_in_box, wasserstein_dual
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.kernels.separable import Gaussian
+from dro_optax.losses.reweighting.kl import kl_dual
+from dro_optax.losses.search.growth import critical_temperature, is_finite
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
+from dro_optax.losses.sinkhorn.estimators.sampling import Estimator
+from dro_optax.losses.sinkhorn.risk import check_estimator
+from dro_optax.losses.wasserstein.risk import DEFAULT_ROUNDS, moves_in_box, wasserstein_dual
 from dro_optax.solving.balls import KL, Ball, SampleAverage, Wasserstein
 
 # Most problems spend longer compiling than running, and these run no slower at the lower levels.
@@ -75,9 +75,9 @@ class Objective:
         matrix = None if self.linear is None else self.linear(params)
         return functools.partial(self.loss_fn, params), matrix
 
-    def landscape(self, params: PyTree, batch: Batch, kernel: Kernel) -> Landscape:
+    def perturbed_loss(self, params: PyTree, batch: Batch, kernel: Kernel) -> PerturbedLoss:
         loss_fn, matrix = self._model(params)
-        return make_landscape(loss_fn, batch, kernel, matrix, self.chunk_size)
+        return make_perturbed_loss(loss_fn, batch, kernel, matrix, self.chunk_size)
 
     def losses(self, params: PyTree, batch: Batch) -> Array:
         """[rows], on the data as it is."""
@@ -113,11 +113,11 @@ def _risk(
         return kl_dual(_plain_losses(loss_fn, matrix, batch), batch.rows, dual)
     if isinstance(kernel, Wasserstein):
         moves = moves_in_box(kernel.lower, kernel.upper)
-        landscape = make_landscape(loss_fn, batch, moves, matrix, chunk_size)
-        return wasserstein_dual(landscape, kernel.p, radius, multiplier, DEFAULT_ROUNDS)[:2]
-    landscape = make_landscape(loss_fn, batch, kernel, matrix, chunk_size)
+        perturbed = make_perturbed_loss(loss_fn, batch, moves, matrix, chunk_size)
+        return wasserstein_dual(perturbed, kernel.p, radius, multiplier, DEFAULT_ROUNDS)[:2]
+    perturbed = make_perturbed_loss(loss_fn, batch, kernel, matrix, chunk_size)
     dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
-    value, temperature = estimator.estimate(landscape, key, dual)
+    value, temperature = estimator.estimate(perturbed, key, dual)
     return value, temperature / jnp.asarray(kernel.epsilon).astype(batch.dtype)
 
 
@@ -239,5 +239,5 @@ def has_finite_risk(
     noise = _normal((min(batch.size, _DISTINCT_STARTS), batch.width))
     starts = jnp.asarray(noise / np.linalg.norm(noise, axis=1, keepdims=True), batch.dtype)
     direction = starts[jnp.arange(batch.size) % len(starts)]
-    critical = critical_temperature(objective.landscape(params, batch, ball.kernel), direction)
+    critical = critical_temperature(objective.perturbed_loss(params, batch, ball.kernel), direction)
     return is_finite(critical, multiplier * ball.kernel.epsilon, is_solved=ball.multiplier is None)

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.batch import count_rows
-from dro_optax.losses.inputs import as_arrays, as_key, as_masses, check_count
-from dro_optax.losses.meshes import on_any_mesh
-from dro_optax.losses.rows import AxisName, Rows
+from dro_optax._common.arrays import PyTree
+from dro_optax.losses.batch.batch import count_rows
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.inputs import as_arrays, as_key, as_masses, check_count
+from dro_optax.losses.batch.rows import AxisName, Rows
 
 MAX_LEVEL = 16
 

@@ -6,7 +6,6 @@ That form lets one importance sampler, which only knows normal noise, serve ever
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,34 +14,14 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
+from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.boxes import box, check_inside_box
-from dro_optax.losses.inputs import as_floats, join_lists
+from dro_optax.losses.batch.features import box, check_inside_box
+from dro_optax.losses.batch.inputs import as_floats
+from dro_optax.losses.pytree_dataclass import PytreeDataclass
 
 
-class Strategy:
-    """A frozen dataclass that is also a pytree, so that its numbers can be traced."""
-
-    static_fields: ClassVar[tuple[str, ...]] = ()
-
-    def __init_subclass__(cls) -> None:
-        def flatten(strategy: Strategy) -> tuple[list[Any], tuple[Any, ...]]:
-            fields = vars(strategy)
-            static = {k: v for k, v in fields.items() if k in cls.static_fields or callable(v)}
-            names = tuple(name for name in fields if name not in static)
-            return [join_lists(fields[name]) for name in names], (names, tuple(static.items()))
-
-        def unflatten(layout: tuple[Any, ...], children: Any) -> Strategy:
-            # JAX unflattens with placeholders, which the checks in __init__ would refuse.
-            strategy = object.__new__(cls)
-            vars(strategy).update(layout[1], **dict(zip(layout[0], children, strict=True)))
-            return strategy
-
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
-
-
-class Kernel(Strategy, abc.ABC):
+class Kernel(PytreeDataclass, abc.ABC):
     """Where a row may move. For a kernel of your own, give `epsilon` and define `perturb`.
 
     Examples:

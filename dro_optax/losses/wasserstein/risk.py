@@ -12,18 +12,24 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree, length_and_direction
-from dro_optax.losses.batch import LossFn, make_batch
-from dro_optax.losses.inputs import as_scalar, check_count
-from dro_optax.losses.kernels import Clipped, Kernel
-from dro_optax.losses.landscape import Landscape, make_landscape
-from dro_optax.losses.loops import repeat
-from dro_optax.losses.meshes import on_any_mesh
-from dro_optax.losses.noise import Draws, along, random_directions
-from dro_optax.losses.rows import AxisName
-from dro_optax.losses.search import borrow_direction
-from dro_optax.losses.separable import Gaussian
-from dro_optax.losses.transport import best_plan, extent, make_problem, settle, zoom
+from dro_optax._common.arrays import PyTree, length_and_direction
+from dro_optax.losses.batch.batch import LossFn, make_batch
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.inputs import as_scalar, check_count
+from dro_optax.losses.batch.loops import repeat
+from dro_optax.losses.batch.rows import AxisName
+from dro_optax.losses.kernels.kernel import Clipped, Kernel
+from dro_optax.losses.kernels.separable import Gaussian
+from dro_optax.losses.search.gradient_search import borrow_direction
+from dro_optax.losses.search.noise import Draws, along, random_directions
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
+from dro_optax.losses.wasserstein.transport import (
+    best_plan,
+    extent,
+    make_problem,
+    plan_value,
+    refine_steps,
+)
 
 DEFAULT_ROUNDS = 10
 
@@ -44,15 +50,15 @@ class WassersteinWorstCase(NamedTuple):
     weights: Array
 
 
-def _first_direction(landscape: Landscape, reach: Array) -> tuple[Array, Array]:
+def _first_direction(perturbed: PerturbedLoss, reach: Array) -> tuple[Array, Array]:
     """The gradient at each row and its length; where that is zero, a gradient from far away."""
-    batch = landscape.batch
+    batch = perturbed.batch
     random = random_directions(jax.random.key(0), batch.rows, batch.width)
 
     def gradient(steps: list[float], mix: list[float]) -> tuple[Array, Array]:
         distances = reach * batch.width**0.5 * jnp.array([steps], batch.dtype)
         draws = along(random, jnp.tile(distances, (batch.size, 1)))
-        return length_and_direction(landscape.slopes(draws, jnp.array(mix, batch.dtype)))
+        return length_and_direction(perturbed.slopes(draws, jnp.array(mix, batch.dtype)))
 
     (slope, here), (far_slope, there) = gradient([0], [1]), gradient([10, -10], [1, 0.5])
     direction = jnp.where(
@@ -69,34 +75,38 @@ def moves_in_box(lower: PyTree, upper: PyTree) -> Kernel:
 
 
 def wasserstein_dual(
-    landscape: Landscape, p: ArrayLike, radius: ArrayLike, multiplier: ArrayLike | None, rounds: int
+    perturbed: PerturbedLoss,
+    p: ArrayLike,
+    radius: ArrayLike,
+    multiplier: ArrayLike | None,
+    rounds: int,
 ) -> WassersteinWorstCase:
-    """The worst case on a landscape made with `moves_in_box`."""
-    batch = landscape.batch
+    """The worst case of a loss perturbed with `moves_in_box`."""
+    batch = perturbed.batch
     check_count("rounds", rounds, 1, 1000)
     p = as_scalar("p", p, batch.dtype, at_least=1, at_most=2)
     radius = as_scalar("radius", radius, batch.dtype, at_least=0, below=jnp.inf)
     if multiplier is not None:
         multiplier = as_scalar("multiplier", multiplier, batch.dtype, at_least=0, below=jnp.inf)
-    direction, slope = _first_direction(landscape, extent(batch) + stop_gradient(radius))
+    direction, slope = _first_direction(perturbed, extent(batch) + stop_gradient(radius))
     problem = make_problem(batch, slope, p, radius, multiplier)
 
     def line(direction: Array, steps: Array) -> Draws:
         return along(direction, problem.unit * steps)
 
     def probe(direction: Array, steps: Array) -> Array:
-        return stop_gradient(landscape.losses(line(direction, steps)))
+        return stop_gradient(perturbed.losses(line(direction, steps)))
 
     first_losses = probe(direction, problem.wide)
 
     def improve(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         direction, lead, turn = state
-        gradient = landscape.slopes(line(direction, lead), jnp.ones(1, batch.dtype))
+        gradient = perturbed.slopes(line(direction, lead), jnp.ones(1, batch.dtype))
         heading = jnp.sign(lead) * length_and_direction(gradient)[1]
         length, turned = length_and_direction(direction + turn * heading)
         is_better = (probe(turned, lead) > probe(direction, lead)) & (length[:, None] > 0.1)
         direction = jnp.where(is_better, turned, direction)
-        steps = zoom(lead, index.astype(batch.dtype) / rounds)
+        steps = refine_steps(lead, index.astype(batch.dtype) / rounds)
         losses = jnp.hstack([first_losses, probe(direction, steps)])
         lead = best_plan(problem, losses, jnp.hstack([problem.wide, steps]))[1]
         return direction, lead, jnp.where(is_better, 2 * turn, turn / 3)
@@ -104,15 +114,15 @@ def wasserstein_dual(
     lead = best_plan(problem, first_losses, problem.wide)[1]
     direction, lead, _ = repeat(improve, rounds, (direction, lead, jnp.full_like(lead, 1.5)))
 
-    steps = jnp.hstack([problem.wide, zoom(lead, 1.0), zoom(lead, 0.5)])
+    steps = jnp.hstack([problem.wide, refine_steps(lead, 1.0), refine_steps(lead, 0.5)])
     losses = probe(direction, steps)
     plan = best_plan(problem, losses, steps)[0]
     moves = jnp.take_along_axis(steps, plan.picks, 1)
     final = line(direction, moves)
-    value, price, masses = settle(
-        problem, plan, losses, moves, landscape.losses(final), batch.rows, p, radius, multiplier
+    value, multiplier, masses = plan_value(
+        problem, plan, losses, moves, perturbed.losses(final), batch.rows, p, radius, multiplier
     )
-    return WassersteinWorstCase(value, price, landscape.points(final), masses)
+    return WassersteinWorstCase(value, multiplier, perturbed.points(final), masses)
 
 
 @on_any_mesh("x")
@@ -155,8 +165,8 @@ def wasserstein_risk(
         2.250
     """
     batch = make_batch(x, y, where, weights, axis_name)
-    landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
-    return wasserstein_dual(landscape, p, radius, multiplier, rounds).value
+    perturbed = make_perturbed_loss(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
+    return wasserstein_dual(perturbed, p, radius, multiplier, rounds).value
 
 
 @on_any_mesh("x")
@@ -179,5 +189,5 @@ def wasserstein_worst_case(
 ) -> WassersteinWorstCase:
     """The value of `wasserstein_risk` for the same arguments, with λ and where the rows went."""
     batch = make_batch(x, y, where, weights, axis_name)
-    landscape = make_landscape(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
-    return wasserstein_dual(landscape, p, radius, multiplier, rounds)
+    perturbed = make_perturbed_loss(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
+    return wasserstein_dual(perturbed, p, radius, multiplier, rounds)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from dro_optax._common.arrays import PyTree, per_row
 from dro_optax._common.checks import check_number
-from dro_optax.losses.arrays import PyTree, per_row
 
 MAX_SAMPLES = 2**20
 MOST_NUMBERS = 2**30  # in an array that cannot be taken in chunks

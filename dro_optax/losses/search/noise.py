@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dro_optax.losses.meshes import count_devices, replicated
-from dro_optax.losses.rows import Rows
+from dro_optax._common.meshes import count_devices, replicated
+from dro_optax.losses.batch.rows import Rows
 
 # Random numbers cost more than a small model does, so past this many, rows share them.
 _ALWAYS_FRESH_NUMBERS = 2**13

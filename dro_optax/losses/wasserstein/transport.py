@@ -8,15 +8,15 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import argmax
-from dro_optax.losses.batch import Batch
+from dro_optax._common.arrays import argmax
+from dro_optax.losses.batch.batch import Batch
+from dro_optax.losses.batch.loops import repeat_while
+from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.dual import budget_price
-from dro_optax.losses.loops import repeat_while
-from dro_optax.losses.rows import Rows
 
 _NEAR_STEPS = [3.0**power for power in range(-1, 6)]
 _FAR_STEPS = [1e3, 1e4]
-_ZOOM = [-1, -0.5, 0, 0.5, 1]
+_REFINEMENTS = [-1, -0.5, 0, 0.5, 1]
 _MAX_CUTS = 200
 _NUDGE = 1e-5  # also the most that it can take off the premium, relatively
 
@@ -29,7 +29,9 @@ class Plan(NamedTuple):
     multiplier: Array
 
 
-def _allocate(gains: Array, costs: Array, rows: Rows, budget: Array, price: Array | None) -> Plan:
+def _allocate(
+    gains: Array, costs: Array, rows: Rows, budget: Array, fixed_multiplier: Array | None
+) -> Plan:
     """The best plan on probes [rows, count], the first of which is to stay put."""
 
     def respond(multiplier: Array) -> Array:
@@ -40,8 +42,8 @@ def _allocate(gains: Array, costs: Array, rows: Rows, budget: Array, price: Arra
         return rows.mean(gain), rows.mean(cost)
 
     zero = jnp.zeros((), gains.dtype)
-    if price is not None:
-        return Plan(jnp.stack([respond(price)] * 2, 1), zero, price)
+    if fixed_multiplier is not None:
+        return Plan(jnp.stack([respond(fixed_multiplier)] * 2, 1), zero, fixed_multiplier)
 
     # The dual is piecewise linear in λ: cut at the crossing of the two lines that bracket it.
     def cut(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -73,7 +75,7 @@ class Problem(NamedTuple):
     unit: Array
     rows: Rows
     budget: Array
-    price: Array | None  # λ, where it is fixed
+    fixed_multiplier: Array | None
     wide: Array  # [rows, count]: steps of all sizes in both senses, from zero to the farthest
 
 
@@ -85,20 +87,22 @@ def extent(batch: Batch) -> Array:
 
 @jax.jit
 def make_problem(
-    batch: Batch, slope: Array, p: Array, radius: Array, price: Array | None
+    batch: Batch, slope: Array, p: Array, radius: Array, fixed_multiplier: Array | None
 ) -> Problem:
-    rows, p, radius, price = stop_gradient((batch.rows, p, radius, price))
+    rows, p, radius, fixed_multiplier = stop_gradient((batch.rows, p, radius, fixed_multiplier))
     unit = radius
-    if price is not None:  # roughly how far rows would move if the loss were linear
-        unit = jnp.where((p > 1) & (price > 0), rows.mean(slope) / (p * price), 0)
+    if fixed_multiplier is not None:  # roughly how far rows would move if the loss were linear
+        unit = jnp.where(
+            (p > 1) & (fixed_multiplier > 0), rows.mean(slope) / (p * fixed_multiplier), 0
+        )
         unit **= 1 / jnp.maximum(p - 1, 0.5)
     unit = jnp.where(unit > 0, unit, extent(batch) / 30)
     # The far steps stand for infinity, where mass likes to go at p = 1.
     far = (1 + extent(batch) / unit) * jnp.array(_FAR_STEPS, batch.dtype)
     outwards = jnp.append(jnp.array(_NEAR_STEPS, batch.dtype), far)
     wide = jnp.tile(jnp.pad(jnp.stack([outwards, -outwards], 1).ravel(), (1, 0)), (batch.size, 1))
-    price = None if price is None else price * unit**p
-    return Problem(p, unit, rows, (radius / unit) ** p, price, wide)
+    fixed_multiplier = None if fixed_multiplier is None else fixed_multiplier * unit**p
+    return Problem(p, unit, rows, (radius / unit) ** p, fixed_multiplier, wide)
 
 
 @jax.jit
@@ -106,31 +110,35 @@ def best_plan(problem: Problem, losses: Array, steps: Array) -> tuple[Plan, Arra
     """The plan, and each row's lead: the step that it takes, or else its most rewarding one."""
     gains, costs = losses - losses[:, :1], jnp.abs(steps) ** problem.p
     gains = jnp.where(jnp.isfinite(gains), gains, 0)
-    plan = _allocate(gains, costs, problem.rows, problem.budget, problem.price)
+    plan = _allocate(gains, costs, problem.rows, problem.budget, problem.fixed_multiplier)
     rewarding = 1 + argmax(gains[:, 1:] / costs[:, 1:])
     lead = jnp.where(plan.picks[:, 1] > 0, plan.picks[:, 1], rewarding)
     return plan, jnp.take_along_axis(steps, lead[:, None], 1)
 
 
 @jax.jit
-def zoom(lead: Array, progress: ArrayLike) -> Array:
+def refine_steps(lead: Array, progress: ArrayLike) -> Array:
     """Steps around the lead, from a factor of 3 either way at first to 1% in the end."""
     reach = 0.01 ** jnp.asarray(progress).astype(lead.dtype)
-    return lead * 3 ** (reach * jnp.array([_ZOOM], lead.dtype))
+    return lead * 3 ** (reach * jnp.array([_REFINEMENTS], lead.dtype))
 
 
 @jax.jit
 def _outgrows_cost(problem: Problem, wide_losses: Array) -> Array:
-    """Whether gain per cost is still rising at the farthest probes, or beats a fixed price."""
+    """Whether gain per cost is still rising at the farthest probes, or beats a fixed λ."""
     rows = problem.rows
     rates = (wide_losses[:, 1:] - wide_losses[:, :1]) / jnp.abs(problem.wide[:, 1:]) ** problem.p
     rates = jnp.where((rows.weights > 0)[:, None] & (rates > 0), rates, 0)
-    limit = 2 * rows.max(rates[:, :-2]) if problem.price is None else 1.0001 * problem.price
+    limit = (
+        2 * rows.max(rates[:, :-2])
+        if problem.fixed_multiplier is None
+        else 1.0001 * problem.fixed_multiplier
+    )
     return (rows.max(rates[:, -2:]) > limit) | rows.any(jnp.isinf(rates))
 
 
 @jax.jit
-def settle(
+def plan_value(
     problem: Problem,
     plan: Plan,
     probes: Array,

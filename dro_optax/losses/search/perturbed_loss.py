@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses import noise
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.batch import Batch, LossFn
-from dro_optax.losses.inputs import as_floats, check_chunk_size, check_row_size
-from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.loops import map_rows
-from dro_optax.losses.meshes import is_in_shard_map
-from dro_optax.losses.noise import Draws
-from dro_optax.losses.separable import Gaussian
+from dro_optax._common.arrays import PyTree
+from dro_optax._common.meshes import is_in_shard_map
+from dro_optax.losses.batch.batch import Batch, LossFn
+from dro_optax.losses.batch.inputs import as_floats, check_chunk_size, check_row_size
+from dro_optax.losses.batch.loops import map_rows
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.kernels.separable import Gaussian
+from dro_optax.losses.search import noise
+from dro_optax.losses.search.noise import Draws
 
 
 @jax.jit
@@ -28,7 +28,7 @@ def _perturb(kernel: Kernel, batch: Batch, draws: Draws, offset: Array | None) -
 
 
 @dataclasses.dataclass(frozen=True)
-class Landscape:
+class PerturbedLoss:
     """A loss, the rows it is taken on, and the kernel that moves them."""
 
     loss_fn: LossFn
@@ -89,7 +89,7 @@ class Landscape:
 
 
 @dataclasses.dataclass(frozen=True)
-class LinearLandscape(Landscape):
+class PerturbedLinearLoss(PerturbedLoss):
     """For a loss of x @ matrix. As (x + u) @ B = x @ B + u @ B, shared noise is mapped once."""
 
     kernel: Gaussian
@@ -127,9 +127,9 @@ def _map_then_perturb(
     return outputs
 
 
-def make_landscape(
+def make_perturbed_loss(
     loss_fn: LossFn, batch: Batch, kernel: Kernel, linear: ArrayLike | None, chunk_size: int | None
-) -> Landscape:
+) -> PerturbedLoss:
     if not isinstance(kernel, Kernel):
         raise TypeError(
             f"kernel must be a dro.Kernel such as dro.Gaussian(0.1), got {kernel!r}. Outside "
@@ -138,10 +138,10 @@ def make_landscape(
     check_chunk_size(chunk_size)
     kernel.check(batch.x)
     if linear is None:
-        return Landscape(loss_fn, batch, kernel, chunk_size)
+        return PerturbedLoss(loss_fn, batch, kernel, chunk_size)
     if not isinstance(kernel, Gaussian) or kernel.is_truncated:
         raise ValueError("linear needs a Gaussian kernel without a box; leave it out for others.")
     matrix = as_floats(linear).astype(batch.dtype)
     if matrix.shape[:1] != (batch.width,):
         raise ValueError(f"linear must have {batch.width} rows, one per feature: {matrix.shape}.")
-    return LinearLandscape(loss_fn, batch, kernel, chunk_size, matrix=matrix)
+    return PerturbedLinearLoss(loss_fn, batch, kernel, chunk_size, matrix=matrix)

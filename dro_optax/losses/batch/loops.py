@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dro_optax.losses.arrays import PyTree, take_rows
-from dro_optax.losses.meshes import as_auto, count_devices, is_in_shard_map
+from dro_optax._common.arrays import PyTree, take_rows
+from dro_optax._common.meshes import count_devices, is_in_shard_map
+from dro_optax.losses.batch.explicit_meshes import as_auto
 
 _NUMBERS_PER_CHUNK = 2**23
 

@@ -1,52 +1,22 @@
-"""Lets the losses run on Explicit meshes, and tells how many devices share a batch."""
+"""Lets the losses run on Explicit meshes."""
 
 import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from dro_optax.losses.arrays import PyTree
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def _mesh_of(leaf: Any) -> AbstractMesh | None:
-    mesh = jax.typeof(leaf).sharding.mesh if isinstance(leaf, Array) else None
-    return None if mesh is None or mesh.empty else mesh
-
-
-def _find_mesh(leaves: list[Any]) -> AbstractMesh:
-    """The mesh in force, or else that of the arrays. It may be empty."""
-    context = jax.sharding.get_abstract_mesh()
-    return next(filter(None, map(_mesh_of, leaves)), context) if context.empty else context
-
-
-def count_devices(tree: PyTree) -> int:
-    """How many devices the compiler may spread these arrays over."""
-    mesh = _find_mesh(jax.tree.leaves(tree))
-    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-
-
-def is_in_shard_map() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def replicated(array: Array, like: PyTree) -> Array:
-    """Has every device compute all of `array`, which is cheaper than sending it around."""
-    if count_devices(like) == 1:
-        return array
-    whole = NamedSharding(_find_mesh(jax.tree.leaves(like)), PartitionSpec())
-    return jax.lax.with_sharding_constraint(array, whole)
+from dro_optax._common.arrays import Function, PyTree
+from dro_optax._common.meshes import mesh_in_force, mesh_of
 
 
 def as_auto(array: Array) -> tuple[Array, Callable[[Array], Array]]:
     """Inside `on_any_mesh`: an Explicit array made Auto, and the way back. Others stay as is."""
-    mesh = _mesh_of(array)
+    mesh = mesh_of(array)
     if mesh is None or not mesh.explicit_axes:
         return array, lambda same: same
     sharding = jax.typeof(array).sharding
@@ -83,12 +53,12 @@ def on_any_mesh(batch_argument: str) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=callable)
-            explicit = _find_mesh(leaves)
+            explicit = mesh_in_force(leaves)
             if not explicit.explicit_axes:
                 return function(*args, **kwargs)
             auto = explicit.update_axis_types(dict.fromkeys(explicit.explicit_axes, AxisType.Auto))
             batch = inspect.signature(function).bind(*args, **kwargs).arguments[batch_argument]
-            specs = (jax.typeof(a).sharding.spec for a in jax.tree.leaves(batch) if _mesh_of(a))
+            specs = (jax.typeof(a).sharding.spec for a in jax.tree.leaves(batch) if mesh_of(a))
             row_axes = next((spec[0] for spec in specs if len(spec) and spec[0]), None)
 
             def call_back(users_function: Callable[..., Any], *inputs: Any) -> Any:
@@ -113,7 +83,7 @@ def on_any_mesh(batch_argument: str) -> Callable[[Function], Function]:
                     return _move(results, explicit, row_axes)
 
             # Only `jit` can tell which devices are meant where no mesh has been set.
-            return jax.jit(run)({i: leaf for i, leaf in enumerate(leaves) if _mesh_of(leaf)})
+            return jax.jit(run)({i: leaf for i, leaf in enumerate(leaves) if mesh_of(leaf)})
 
         return cast(Function, wrapper)
 

@@ -16,20 +16,30 @@ import scipy.interpolate
 from jax import Array
 from jax.lax import stop_gradient
 
-from dro_optax.losses.arrays import argmax, normalize
+from dro_optax._common.arrays import argmax, normalize_masses
+from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.dual import (
-    Atoms,
     Dual,
+    WeightedSamples,
     gaussian_temperature,
     mixture_log_ratio,
     solve_temperature,
     tilt,
 )
-from dro_optax.losses.landscape import Landscape
-from dro_optax.losses.noise import Draws, components, normal_quantile
-from dro_optax.losses.rows import Rows
-from dro_optax.losses.search import Search, borrow_direction, draws_to_search, search
-from dro_optax.losses.widening import fit_widening, probe_ratios, radial_model, widen
+from dro_optax.losses.search.gradient_search import (
+    Search,
+    borrow_direction,
+    draws_to_search,
+    search,
+)
+from dro_optax.losses.search.noise import Draws, components, normal_quantile
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss
+from dro_optax.losses.sinkhorn.estimators.widening import (
+    fit_widening,
+    probe_ratios,
+    radial_model,
+    widen_across,
+)
 
 _CROSS_PROBES = 4
 _RADIAL_PROBES = 2  # of the cross probes, which are also taken at other lengths
@@ -59,11 +69,11 @@ def draws_to_fit(search_steps: int) -> int:
     return draws_to_search(search_steps) + _CROSS_PROBES
 
 
-def fit_proposal(landscape: Landscape, noise: Draws, dual: Dual, search_steps: int) -> Proposal:
-    dual, rows = stop_gradient((dual, landscape.batch.rows))
-    found = search(landscape, noise, rows, dual, search_steps)
+def fit_proposal(perturbed: PerturbedLoss, noise: Draws, dual: Dual, search_steps: int) -> Proposal:
+    dual, rows = stop_gradient((dual, perturbed.batch.rows))
+    found = search(perturbed, noise, rows, dual, search_steps)
     draws, stretch = _probe_draws(noise, found, rows, draws_to_search(search_steps))
-    probes = stop_gradient(landscape.losses(draws))
+    probes = stop_gradient(perturbed.losses(draws))
     return _fit_to_probes(probes, draws.direction, stretch, rows, dual)
 
 
@@ -105,13 +115,13 @@ def _fit_to_probes(
     knots, across, radial = jnp.split(probes, [2 * half, 2 * half + _CROSS_PROBES], axis=1)
     knots, dimensions = jnp.insert(knots, half, 0, axis=1), max(direction.shape[1] - 1, 1)
     gains = radial.reshape(len(probes), -1, _RADIAL_PROBES) - across[:, None, :_RADIAL_PROBES]
-    bowl = radial_model(gains.mean(-1), dimensions)
+    lengths = radial_model(gains.mean(-1), dimensions)
 
     positions, spacing = stretch * constant(_GRID), stretch * constant(_SPACING)
     losses = jnp.matmul(knots, constant(_SPLINE(_GRID).T), precision="highest")
     slopes = jnp.matmul(knots, constant(_SPLINE(_GRID, 1).T), precision="highest") / stretch
     log_masses = jax.nn.log_softmax(constant(np.log(_SPACING)) - positions**2 / 2)
-    line = Atoms(losses, log_masses + float(np.log(len(_GRID))))
+    line = WeightedSamples(losses, log_masses + float(np.log(len(_GRID))))
 
     # A straight line needs no grid, and its closed form is exact at any budget.
     rise = (knots[:, -1:] - knots[:, :1]) / 2
@@ -125,7 +135,7 @@ def _fit_to_probes(
         # The grid cannot resolve smaller divergences, but below that T grows as 1/√budget.
         budget = jnp.maximum(dual.budget, 1e-4)
         guess = gaussian_temperature(jnp.abs(straight_slope[:, 0]), rows, budget)
-        solved = solve_temperature([line, bowl, Atoms(across)], rows, budget, guess)
+        solved = solve_temperature([line, lengths, WeightedSamples(across)], rows, budget, guess)
         temperature = jnp.where(rows.any(~is_straight), solved, guess)
         temperature = jnp.where(
             dual.budget > 0, temperature * (budget / dual.budget) ** 0.5, jnp.inf
@@ -138,7 +148,7 @@ def _fit_to_probes(
     # Near the kernel, a high temperature would magnify the noise in the mean ratio. Far from it,
     # that mean says nothing, and dividing by it would be a bias.
     normalizing = jnp.where(is_straight, 0, jnp.clip(2 - tilted.divergence / 0.05, 0, 1))
-    widening = jnp.where(is_straight, 0, fit_widening(bowl, temperature, dimensions))
+    widening = jnp.where(is_straight, 0, fit_widening(lengths, temperature, dimensions))
     return Proposal(direction, means, deviations, widening, normalizing, temperature)
 
 
@@ -154,7 +164,7 @@ def _split_modes(probabilities: Array, spacing: Array, pull: Array) -> Array:
     is_left = index <= argmax(depth)[:, None]
     is_whole = depth.max(-1, keepdims=True) == 0
     sides = jnp.stack([is_left | is_whole, ~is_left | is_whole], axis=1)
-    return normalize(jnp.where(sides, probabilities[:, None], 0))
+    return normalize_masses(jnp.where(sides, probabilities[:, None], 0))
 
 
 def _match_moments(
@@ -209,7 +219,7 @@ def draw_from(proposal: Proposal, noise: Draws, jitter: Array, used: int) -> tup
         return jnp.concatenate([array, sign * array], 2).reshape(len(array), -1, *array.shape[4:])
 
     lengthwise, squares = components(plain, proposal.direction)
-    scales, cross_ratio = widen(proposal.widening, squares, jitter[..., 1], width - 1)
+    scales, cross_ratio = widen_across(proposal.widening, squares, jitter[..., 1], width - 1)
     scales = scales if scales.shape[1] == 1 else twice(scales)
     steps = twice(steps.reshape(rows, count)) - scales * twice(lengthwise, -1)
     draws = Draws(twice(across, -1), noise.signs, proposal.direction, steps, scales)
@@ -217,12 +227,12 @@ def draw_from(proposal: Proposal, noise: Draws, jitter: Array, used: int) -> tup
 
 
 @jax.jit
-def refine_temperature(atoms: Atoms, rows: Rows, budget: Array, start: Array) -> Array:
+def refine_temperature(samples: WeightedSamples, rows: Rows, budget: Array, start: Array) -> Array:
     """Solves for T on shifted samples, which say nothing of temperatures far from `start`."""
-    atoms, rows, budget = stop_gradient((atoms, rows, budget))
-    assert atoms.log_ratio is not None
+    samples, rows, budget = stop_gradient((samples, rows, budget))
+    assert samples.log_ratio is not None
     trust = 1 + 2 / jnp.sqrt(2 * jnp.maximum(budget, 1e-30))
-    log_coverage = jax.nn.logsumexp(atoms.log_ratio, -1) - float(np.log(atoms.losses.shape[-1]))
+    log_coverage = jax.nn.logsumexp(samples.log_ratio, -1) - float(np.log(samples.losses.shape[-1]))
     covers_kernel = -rows.mean(log_coverage) < budget / 2
     bounds = start / trust, jnp.where(covers_kernel, jnp.inf, start * trust)
-    return solve_temperature([atoms], rows, budget, start, bounds)
+    return solve_temperature([samples], rows, budget, start, bounds)

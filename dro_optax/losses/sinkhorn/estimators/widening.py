@@ -13,9 +13,9 @@ import scipy.interpolate
 import scipy.special
 from jax import Array
 
-from dro_optax.losses.arrays import polynomial
-from dro_optax.losses.dual import Atoms, tilt
-from dro_optax.losses.noise import normal_quantile
+from dro_optax._common.arrays import polynomial
+from dro_optax.losses.dual import WeightedSamples, tilt
+from dro_optax.losses.search.noise import normal_quantile
 
 # Ratios are placed by their normal scores, so that they suit every width.
 _KNOT_SCORES = np.array([-6.0, 3.0, 9.0, 30.0])
@@ -49,14 +49,14 @@ def probe_ratios(dimensions: int) -> np.ndarray:
     return _tables(dimensions)[0]
 
 
-def radial_model(gains: Array, dimensions: int) -> Atoms:
+def radial_model(gains: Array, dimensions: int) -> WeightedSamples:
     """The loss on a grid of ratios, from its `gains` at `probe_ratios` over that at ratio one."""
     _, grid, log_masses, weights = _tables(dimensions)
     losses = jnp.matmul(gains, jnp.asarray(weights, gains.dtype), precision="highest")
-    return Atoms(losses, jnp.asarray(log_masses[None] + np.log(len(grid)), gains.dtype))
+    return WeightedSamples(losses, jnp.asarray(log_masses[None] + np.log(len(grid)), gains.dtype))
 
 
-def fit_widening(model: Atoms, temperature: Array, dimensions: int) -> Array:
+def fit_widening(model: WeightedSamples, temperature: Array, dimensions: int) -> Array:
     """[rows]: the tilted law's variance ratio, less one."""
     _, grid, log_masses, _ = _tables(dimensions)
     excess = jnp.asarray(grid[None] - np.exp(log_masses) @ grid, model.losses.dtype)
@@ -74,7 +74,9 @@ def _log_quantile_polynomial(dimensions: int) -> np.ndarray:
     return np.polyfit(scores, np.log(quantiles / dimensions), 11)
 
 
-def widen(widening: Array, squares: Array, jitter: Array, dimensions: int) -> tuple[Array, Array]:
+def widen_across(
+    widening: Array, squares: Array, jitter: Array, dimensions: int
+) -> tuple[Array, Array]:
     """Factors for plain draws with these squared lengths [rows, count], and their log ratios.
 
     A draw's length is independent of its direction, so it can be replaced by a stratified one.

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.inputs import as_arrays
+from dro_optax._common.arrays import PyTree
+from dro_optax.losses.batch.inputs import as_arrays
 
 
 def per_feature(name: str, value: PyTree, row: PyTree) -> Array:

@@ -6,11 +6,11 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import normalize
-from dro_optax.losses.dual import Atoms, Dual, find_temperature, make_dual, risk_at
-from dro_optax.losses.inputs import as_floats, as_masses
-from dro_optax.losses.meshes import on_any_mesh
-from dro_optax.losses.rows import AxisName, Rows
+from dro_optax._common.arrays import normalize_masses
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.inputs import as_floats, as_masses
+from dro_optax.losses.batch.rows import AxisName, Rows
+from dro_optax.losses.dual import Dual, WeightedSamples, find_temperature, make_dual, risk_at
 
 
 @jax.jit
@@ -18,10 +18,10 @@ def _masked_dual(losses: Array, masses: Array, rows: Rows, dual: Dual) -> tuple[
     """The value and its temperature."""
     is_empty = (masses == 0).all(-1, keepdims=True)
     losses = jnp.where(masses == 0, 0, losses)
-    masses = normalize(jnp.where(is_empty, 1, masses))
-    atoms, shares = Atoms(losses, masses=masses), rows.normalized()
-    temperature = find_temperature(atoms, shares, dual)
-    value = risk_at(atoms, shares, dual, temperature)
+    masses = normalize_masses(jnp.where(is_empty, 1, masses))
+    samples, shares = WeightedSamples(losses, masses=masses), rows.normalized()
+    temperature = find_temperature(samples, shares, dual)
+    value = risk_at(samples, shares, dual, temperature)
     # Rounding must not put a worst case below the average case.
     counted = rows.weights[:, None] * masses * losses.shape[1]
     total, count = (rows.across_devices(each.sum()) for each in (counted * losses, counted))

@@ -12,11 +12,12 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree, length_and_direction
-from dro_optax.losses.batch import Batch, LossFn, make_batch
-from dro_optax.losses.boxes import box, check_inside_box
-from dro_optax.losses.dual import Atoms, mixture_log_ratio, tilt
-from dro_optax.losses.inputs import (
+from dro_optax._common.arrays import PyTree, length_and_direction
+from dro_optax._common.meshes import is_in_shard_map
+from dro_optax.losses.batch.batch import Batch, LossFn, make_batch
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.features import box, check_inside_box
+from dro_optax.losses.batch.inputs import (
     MAX_SAMPLES,
     as_key,
     as_scalar,
@@ -24,10 +25,10 @@ from dro_optax.losses.inputs import (
     check_count,
     check_row_size,
 )
-from dro_optax.losses.loops import map_rows, repeat
-from dro_optax.losses.meshes import is_in_shard_map, on_any_mesh
-from dro_optax.losses.noise import row_keys
-from dro_optax.losses.rows import AxisName
+from dro_optax.losses.batch.loops import map_rows, repeat
+from dro_optax.losses.batch.rows import AxisName
+from dro_optax.losses.dual import WeightedSamples, mixture_log_ratio, tilt
+from dro_optax.losses.search.noise import row_keys
 
 _STRONGEST_PULL = 1e12
 
@@ -174,7 +175,7 @@ def adversarial_risk(
     check_inside_box(lower, upper, batch.x)
     bounds = [bound[None, None] for bound in box(lower, upper, batch.blank_row())]
     size = as_scalar("radius", radius, batch.dtype, at_least=0, below=math.inf)
-    heat = as_scalar("temperature", temperature, batch.dtype, at_least=0)
+    temperature = as_scalar("temperature", temperature, batch.dtype, at_least=0)
 
     def soft_maxima(chunk: tuple[Batch, Array]) -> Array:
         batch, keys = chunk
@@ -186,7 +187,7 @@ def adversarial_risk(
         def pull_at(moves: Array) -> Array:
             if is_in_shard_map():  # it would sum the gradients for moves that devices share
                 moves += jnp.zeros_like(losses(moves), shape=())
-            return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), heat)
+            return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), temperature)
 
         def climb(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             pull = (state[0] + pull_at(shape.centre(state[1]))) / 2
@@ -205,7 +206,7 @@ def adversarial_risk(
         moves = shape.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
         moves = moves.reshape(batch.size, -1, batch.width)
         log_ratio = mixture_log_ratio(*(shape.log_density(pull[:, k, None], moves) for k in (0, 1)))
-        return tilt(Atoms(losses(moves), log_ratio), heat).value
+        return tilt(WeightedSamples(losses(moves), log_ratio), temperature).value
 
     rows, sizes = (
         (batch, row_keys(as_key(key), batch.rows)),

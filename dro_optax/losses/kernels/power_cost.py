@@ -12,9 +12,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
+from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.kernels import Kernel
+from dro_optax.losses.kernels.kernel import Kernel
 
 
 @functools.cache

@@ -8,18 +8,32 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree, length_and_direction
-from dro_optax.losses.batch import LossFn, make_batch
-from dro_optax.losses.dual import Atoms, Dual, budget_price, dual_value, make_dual, risk_at, tilt
-from dro_optax.losses.estimators import Estimator, ImportanceSampling, MonteCarlo, Multilevel
-from dro_optax.losses.growth import critical_temperature, is_finite
-from dro_optax.losses.inputs import MOST_NUMBERS, as_key
-from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.landscape import Landscape, make_landscape
-from dro_optax.losses.meshes import count_devices, on_any_mesh
-from dro_optax.losses.noise import random_directions
-from dro_optax.losses.risk import DEFAULT_ESTIMATOR, check_estimator
-from dro_optax.losses.rows import AxisName, Rows
+from dro_optax._common.arrays import PyTree, length_and_direction
+from dro_optax._common.meshes import count_devices
+from dro_optax.losses.batch.batch import LossFn, make_batch
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.inputs import MOST_NUMBERS, as_key
+from dro_optax.losses.batch.rows import AxisName, Rows
+from dro_optax.losses.dual import (
+    Dual,
+    WeightedSamples,
+    budget_price,
+    dual_value,
+    make_dual,
+    risk_at,
+    tilt,
+)
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.search.growth import critical_temperature, is_finite
+from dro_optax.losses.search.noise import random_directions
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
+from dro_optax.losses.sinkhorn.estimators.sampling import (
+    Estimator,
+    ImportanceSampling,
+    MonteCarlo,
+    Multilevel,
+)
+from dro_optax.losses.sinkhorn.risk import DEFAULT_ESTIMATOR, check_estimator
 
 _COPIES = 8
 # Eight times the samples show only about half of a bias, so this guards against one of 10%.
@@ -63,7 +77,7 @@ class WorstCase(NamedTuple):
 
 @jax.jit
 def _mean_and_deviation(
-    copies: Atoms, rows: Rows, budget: Array, temperature: Array
+    copies: WeightedSamples, rows: Rows, budget: Array, temperature: Array
 ) -> tuple[Array, Array]:
     """Of the values that the copies give on their own."""
     separate = jax.tree.map(lambda array: array.reshape(len(array) * _COPIES, -1), copies)
@@ -74,7 +88,7 @@ def _mean_and_deviation(
 
 
 @jax.jit
-def _missed_tail(copies: Atoms, rows: Rows, temperature: Array) -> Array:
+def _missed_tail(copies: WeightedSamples, rows: Rows, temperature: Array) -> Array:
     """How much value lies beyond the reach of the samples, if their weights' tail is log-normal.
 
     m samples reach about √(2·log m) deviations out, and a spread s puts the mass s out.
@@ -90,24 +104,24 @@ def _missed_tail(copies: Atoms, rows: Rows, temperature: Array) -> Array:
 
 
 def _audit(
-    landscape: Landscape,
+    perturbed: PerturbedLoss,
     key: Array,
     dual: Dual,
     sampler: MonteCarlo | ImportanceSampling,
     temperature: Array,
 ) -> tuple[Array, Array, Array]:
-    """The standard error, a second opinion from better samples, and the likely bias."""
-    rows = landscape.batch.rows
-    copies = reference = sampler.sample(landscape, key, dual, _COPIES)
+    """The standard error, a reference value from better samples, and the likely bias."""
+    rows = perturbed.batch.rows
+    copies = reference = sampler.sample(perturbed, key, dual, _COPIES)
     if isinstance(sampler, MonteCarlo):
-        reference = DEFAULT_ESTIMATOR.sample(landscape, key, dual, _COPIES)
+        reference = DEFAULT_ESTIMATOR.sample(perturbed, key, dual, _COPIES)
     else:
         temperature = copies.temperature
-    opinion = dual_value(reference.atoms, rows, dual.budget, reference.temperature)
-    missed = _missed_tail(reference.atoms, rows, reference.temperature)
-    mean, deviation = _mean_and_deviation(copies.atoms, rows, dual.budget, temperature)
+    reference_value = dual_value(reference.samples, rows, dual.budget, reference.temperature)
+    missed = _missed_tail(reference.samples, rows, reference.temperature)
+    mean, deviation = _mean_and_deviation(copies.samples, rows, dual.budget, temperature)
     noise = 1.5 * deviation / _COPIES**0.5
-    return deviation, opinion, missed + jnp.maximum(opinion - mean - noise, 0)
+    return deviation, reference_value, missed + jnp.maximum(reference_value - mean - noise, 0)
 
 
 @on_any_mesh("x")
@@ -149,19 +163,19 @@ def worst_case(
             "worst_case returns up to 2**30 numbers a device; use fewer rows or samples, or "
             "sinkhorn_risk for the value alone."
         )
-    landscape = make_landscape(loss_fn, batch, kernel, linear, chunk_size)
+    perturbed = make_perturbed_loss(loss_fn, batch, kernel, linear, chunk_size)
     dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
 
-    draws, atoms, temperature = sampler.sample(landscape, key, dual)
-    value = risk_at(atoms, batch.rows, dual, temperature)
-    tilted = tilt(atoms, temperature)
+    draws, samples, temperature = sampler.sample(perturbed, key, dual)
+    value = risk_at(samples, batch.rows, dual, temperature)
+    tilted = tilt(samples, temperature)
 
     audit_key, mean_key, growth_key = jax.random.split(jax.random.fold_in(key, 1), 3)
-    standard_error, reference, bias = _audit(landscape, audit_key, dual, sampler, temperature)
-    plain = landscape.losses(landscape.draw(mean_key, sampler.num_samples)[0])
+    standard_error, reference, bias = _audit(perturbed, audit_key, dual, sampler, temperature)
+    plain = perturbed.losses(perturbed.draw(mean_key, sampler.num_samples)[0])
     kernel_mean = batch.rows.mean(plain.mean(-1))
     start = random_directions(growth_key, batch.rows, batch.width)
-    critical = critical_temperature(landscape, start)
+    critical = critical_temperature(perturbed, start)
     finite = is_finite(critical, temperature, is_solved=dual.temperature is None)
     premium, gap = reference - kernel_mean, jnp.abs(value - reference)
     if dual.temperature is None:
@@ -178,7 +192,7 @@ def worst_case(
         multiplier=temperature / jnp.asarray(kernel.epsilon).astype(batch.dtype),
         standard_error=standard_error,
         reliable=finite & is_unbiased & jnp.isfinite(value),
-        samples=landscape.points(draws),
+        samples=perturbed.points(draws),
         weights=batch.rows.weights[:, None] * tilted.probabilities,
         divergence=batch.rows.mean(tilted.divergence),
         effective_sample_size=1 / jnp.sum(tilted.probabilities**2, -1),

@@ -4,35 +4,35 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dro_optax.losses.arrays import length_and_direction
-from dro_optax.losses.landscape import Landscape
-from dro_optax.losses.loops import repeat
-from dro_optax.losses.noise import along
-from dro_optax.losses.rows import Rows
+from dro_optax._common.arrays import length_and_direction
+from dro_optax.losses.batch.loops import repeat
+from dro_optax.losses.batch.rows import Rows
+from dro_optax.losses.search.noise import along
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss
 
 _FAR = 1e4  # standard deviations
 _GROWTH_STEPS = 12
 
 
-def critical_temperature(landscape: Landscape, start: Array) -> Array:
+def critical_temperature(perturbed: PerturbedLoss, start: Array) -> Array:
     """The loss's greatest curvature far out in the noise. Below it, the true dual is infinite.
 
     It is itself infinite if the loss grows faster than a quadratic there. The search for
     that curvature begins along the unit directions `start`.
     """
-    batch = landscape.batch
+    batch = perturbed.batch
 
     def steps(*fractions: float) -> Array:
         return jnp.tile(_FAR * jnp.array([fractions], batch.dtype), (batch.size, 1))
 
     def turn(_: Array, direction: Array) -> Array:
         ends = along(direction, steps(1, -1))
-        slope, heading = length_and_direction(landscape.slopes(ends, steps(1, -1)[0]))
+        slope, heading = length_and_direction(perturbed.slopes(ends, steps(1, -1)[0]))
         return jnp.where(slope[:, None] > 0, heading, direction)
 
     direction = repeat(turn, _GROWTH_STEPS, start)
     fractions = [sense * size for size in (1, 1 / 2, 1 / 4, 3 / _FAR, 0) for sense in (1, -1)]
-    losses = landscape.losses(along(direction, steps(*fractions)))
+    losses = perturbed.losses(along(direction, steps(*fractions)))
     return _far_curvature(jax.lax.stop_gradient(losses), batch.rows)
 
 

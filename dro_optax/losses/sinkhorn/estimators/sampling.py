@@ -6,13 +6,20 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from dro_optax.losses.batch import Batch
-from dro_optax.losses.dual import Atoms, Dual, budget_price, find_temperature, risk_at, tilt
-from dro_optax.losses.inputs import MAX_SAMPLES, check_count
-from dro_optax.losses.landscape import Landscape
-from dro_optax.losses.multilevel import MAX_LEVEL, multilevel_mean
-from dro_optax.losses.noise import Draws
-from dro_optax.losses.proposal import (
+from dro_optax.losses.batch.batch import Batch
+from dro_optax.losses.batch.inputs import MAX_SAMPLES, check_count
+from dro_optax.losses.dual import (
+    Dual,
+    WeightedSamples,
+    budget_price,
+    find_temperature,
+    risk_at,
+    tilt,
+)
+from dro_optax.losses.search.noise import Draws
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss
+from dro_optax.losses.sinkhorn.estimators.multilevel import MAX_LEVEL, multilevel_mean
+from dro_optax.losses.sinkhorn.estimators.proposal import (
     draw_from,
     draws_to_fit,
     fit_proposal,
@@ -20,11 +27,11 @@ from dro_optax.losses.proposal import (
 )
 
 
-class Samples(NamedTuple):
+class Sampled(NamedTuple):
     """Independent copies of an estimator's samples, side by side, and the T of them all."""
 
     draws: Draws
-    atoms: Atoms
+    samples: WeightedSamples
     temperature: Array
 
 
@@ -37,13 +44,13 @@ class _Sampler:
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples, 1, MAX_SAMPLES)
 
-    def sample(self, landscape: Landscape, key: Array, dual: Dual, copies: int = 1) -> Samples:
+    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
         raise NotImplementedError
 
-    def estimate(self, landscape: Landscape, key: Array, dual: Dual) -> tuple[Array, Array]:
+    def estimate(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> tuple[Array, Array]:
         """The risk and its temperature."""
-        _, atoms, temperature = self.sample(landscape, key, dual)
-        return risk_at(atoms, landscape.batch.rows, dual, temperature), temperature
+        _, samples, temperature = self.sample(perturbed, key, dual)
+        return risk_at(samples, perturbed.batch.rows, dual, temperature), temperature
 
 
 @jax.tree_util.register_static
@@ -55,10 +62,10 @@ class MonteCarlo(_Sampler):
         num_samples: draws per row.
     """
 
-    def sample(self, landscape: Landscape, key: Array, dual: Dual, copies: int = 1) -> Samples:
-        draws, _ = landscape.draw(key, self.num_samples, copies)
-        atoms = Atoms(landscape.losses(draws))
-        return Samples(draws, atoms, find_temperature(atoms, landscape.batch.rows, dual))
+    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
+        draws, _ = perturbed.draw(key, self.num_samples, copies)
+        samples = WeightedSamples(perturbed.losses(draws))
+        return Sampled(draws, samples, find_temperature(samples, perturbed.batch.rows, dual))
 
 
 @jax.tree_util.register_static
@@ -79,17 +86,17 @@ class ImportanceSampling(_Sampler):
         check_count("search_steps", self.search_steps, 1, 64)
         object.__setattr__(self, "num_samples", -(-self.num_samples // 8) * 8)
 
-    def sample(self, landscape: Landscape, key: Array, dual: Dual, copies: int = 1) -> Samples:
+    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
         fitting = draws_to_fit(self.search_steps)
-        noise, jitter = landscape.draw(key, self.num_samples // 2, copies, fitting)
-        proposal = fit_proposal(landscape, noise, dual, self.search_steps)
+        noise, jitter = perturbed.draw(key, self.num_samples // 2, copies, fitting)
+        proposal = fit_proposal(perturbed, noise, dual, self.search_steps)
         draws, log_ratio = draw_from(proposal, noise, jitter, fitting)
-        atoms = Atoms(landscape.losses(draws), log_ratio)
+        samples = WeightedSamples(perturbed.losses(draws), log_ratio)
         if dual.temperature is not None:
-            return Samples(draws, atoms, dual.temperature)
-        rows = landscape.batch.rows
-        temperature = refine_temperature(atoms, rows, dual.budget, proposal.temperature)
-        return Samples(draws, atoms, temperature)
+            return Sampled(draws, samples, dual.temperature)
+        rows = perturbed.batch.rows
+        temperature = refine_temperature(samples, rows, dual.budget, proposal.temperature)
+        return Sampled(draws, samples, temperature)
 
 
 @jax.tree_util.register_static
@@ -109,20 +116,20 @@ class Multilevel:
     def __post_init__(self) -> None:
         check_count("max_level", self.max_level, 0, MAX_LEVEL)
 
-    def estimate(self, landscape: Landscape, key: Array, dual: Dual) -> tuple[Array, Array]:
+    def estimate(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> tuple[Array, Array]:
         """The risk and its temperature."""
         pilot_key, key = jax.random.split(key)
-        batch, temperature = landscape.batch, dual.temperature
+        batch, temperature = perturbed.batch, dual.temperature
         if temperature is None:
-            temperature = ImportanceSampling(16).sample(landscape, pilot_key, dual).temperature
+            temperature = ImportanceSampling(16).sample(perturbed, pilot_key, dual).temperature
 
         def sample(key: Array, rows: Batch) -> Array:
             # A row's draws sit in different rows here, so they must not share their noise.
             noise = jax.random.normal(key, (rows.size, 1, batch.width), batch.dtype)
-            return dataclasses.replace(landscape, batch=rows).losses(Draws(noise))[:, 0]
+            return dataclasses.replace(perturbed, batch=rows).losses(Draws(noise))[:, 0]
 
         def soft_mean(_: Batch, losses: Array) -> Array:
-            return tilt(Atoms(losses), temperature).value
+            return tilt(WeightedSamples(losses), temperature).value
 
         value = multilevel_mean(sample, soft_mean, key, batch, batch.rows, self.max_level)
         return budget_price(dual.budget, temperature) + value, temperature

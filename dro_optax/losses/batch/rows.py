@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dro_optax.losses.arrays import per_row
+from dro_optax._common.arrays import per_row
 
 AxisName = Hashable | None
 

@@ -15,11 +15,11 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.special import erfc, log_ndtr, ndtri
 from jax.typing import ArrayLike
 
+from dro_optax._common.arrays import PyTree, polynomial
 from dro_optax._common.checks import check_number
-from dro_optax.losses.arrays import PyTree, polynomial
-from dro_optax.losses.boxes import box, check_inside_box, per_feature
-from dro_optax.losses.inputs import join_lists
-from dro_optax.losses.kernels import Kernel
+from dro_optax.losses.batch.features import box, check_inside_box, per_feature
+from dro_optax.losses.batch.inputs import join_lists
+from dro_optax.losses.kernels.kernel import Kernel
 
 
 def _normal_tail(distance: Array) -> Array:

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree, per_row
-from dro_optax.losses.inputs import as_arrays, as_floats, as_masses
-from dro_optax.losses.rows import AxisName, Rows
+from dro_optax._common.arrays import PyTree, per_row
+from dro_optax.losses.batch.inputs import as_arrays, as_floats, as_masses
+from dro_optax.losses.batch.rows import AxisName, Rows
 
 LossFn = Callable[..., ArrayLike]
 

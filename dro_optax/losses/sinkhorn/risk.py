@@ -3,15 +3,15 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from dro_optax.losses.arrays import PyTree
-from dro_optax.losses.batch import LossFn, make_batch
+from dro_optax._common.arrays import PyTree
+from dro_optax.losses.batch.batch import LossFn, make_batch
+from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.batch.inputs import as_key
+from dro_optax.losses.batch.rows import AxisName
 from dro_optax.losses.dual import make_dual
-from dro_optax.losses.estimators import Estimator, ImportanceSampling
-from dro_optax.losses.inputs import as_key
-from dro_optax.losses.kernels import Kernel
-from dro_optax.losses.landscape import make_landscape
-from dro_optax.losses.meshes import on_any_mesh
-from dro_optax.losses.rows import AxisName
+from dro_optax.losses.kernels.kernel import Kernel
+from dro_optax.losses.search.perturbed_loss import make_perturbed_loss
+from dro_optax.losses.sinkhorn.estimators.sampling import Estimator, ImportanceSampling
 
 DEFAULT_ESTIMATOR = ImportanceSampling(32)
 
@@ -70,8 +70,8 @@ def sinkhorn_risk(
     """
     check_estimator(estimator)
     key = as_key(key)
-    landscape = make_landscape(
+    perturbed = make_perturbed_loss(
         loss_fn, make_batch(x, y, where, weights, axis_name), kernel, linear, chunk_size
     )
-    dual = make_dual(kernel.epsilon, radius, multiplier, landscape.batch.dtype)
-    return estimator.estimate(landscape, key, dual)[0]
+    dual = make_dual(kernel.epsilon, radius, multiplier, perturbed.batch.dtype)
+    return estimator.estimate(perturbed, key, dual)[0]

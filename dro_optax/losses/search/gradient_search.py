@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dro_optax.losses.arrays import length_and_direction
+from dro_optax._common.arrays import length_and_direction
+from dro_optax.losses.batch.loops import repeat
+from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.dual import Dual, gaussian_temperature
-from dro_optax.losses.landscape import Landscape
-from dro_optax.losses.loops import repeat
-from dro_optax.losses.noise import Draws, components, expand
-from dro_optax.losses.rows import Rows
+from dro_optax.losses.search.noise import Draws, components, expand
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss
 
 _PAIRS = 2
 
@@ -28,9 +28,9 @@ def draws_to_search(steps: int) -> int:
     return 1 + steps * _PAIRS
 
 
-def search(landscape: Landscape, noise: Draws, rows: Rows, dual: Dual, steps: int) -> Search:
+def search(perturbed: PerturbedLoss, noise: Draws, rows: Rows, dual: Dual, steps: int) -> Search:
     def climb(step: Array, found: Search) -> Search:
-        return _advance(found, landscape.slopes(*_draws(noise, found, step)), rows, dual)
+        return _advance(found, perturbed.slopes(*_draws(noise, found, step)), rows, dual)
 
     return repeat(climb, steps, _start(noise, rows))
 

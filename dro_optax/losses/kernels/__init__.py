@@ -1,0 +1,1 @@
+"""Where a row may move under a Sinkhorn ball."""

@@ -1,0 +1,1 @@
+"""The Sinkhorn ball, its estimators and its diagnostics."""

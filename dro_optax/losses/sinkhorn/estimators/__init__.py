@@ -1,0 +1,1 @@
+"""Ways to estimate the inner expectation of the Sinkhorn dual."""

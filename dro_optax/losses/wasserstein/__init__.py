@@ -1,0 +1,1 @@
+"""The Wasserstein ball and the adversarial ball."""
