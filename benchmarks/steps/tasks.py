@@ -13,25 +13,38 @@ from flax import linen as nn
 from benchmarks.datasets import bible_characters, fashion_mnist
 
 
+dense = functools.partial(nn.Dense, use_bias=False)
+
+
+def causal_attention(q, k, v, length, heads=2):
+    """On `[tokens, width]`. With one batch axis, a CPU takes a third less time than Flax's."""
+
+    def split(x):
+        x = x.reshape(-1, length, heads, x.shape[-1] // heads).swapaxes(1, 2)
+        return x.reshape(-1, *x.shape[2:])
+
+    scores = split(q) @ split(k).mT / np.sqrt(q.shape[-1] // heads)
+    mixed = nn.softmax(jnp.where(np.tri(length, dtype=bool)[None], scores, -1e9)) @ split(v)
+    return mixed.reshape(-1, heads, *mixed.shape[1:]).swapaxes(1, 2).reshape(q.shape)
+
+
 class Transformer(nn.Module):
-    width: int = 64
+    width: int
     layers: int = 2
     alphabet: int = 73
 
     @nn.compact
     def __call__(self, tokens):
-        dense = functools.partial(nn.Dense, use_bias=False)
         batch, length = tokens.shape
         x = nn.Embed(self.alphabet, self.width)(tokens)
         x += nn.Embed(length, self.width)(jnp.arange(length))[None]
+        x = x.reshape(-1, self.width)
         for _ in range(self.layers):
             h = nn.RMSNorm()(x)
-            q, k, v = (dense(self.width)(h).reshape(batch, length, 2, -1) for _ in range(3))
-            x += dense(self.width)(
-                nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(tokens)).reshape(x.shape)
-            )
+            q, k, v = (dense(self.width)(h) for _ in range(3))
+            x += dense(self.width)(causal_attention(q, k, v, length))
             x += dense(self.width)(nn.relu(dense(4 * self.width)(nn.RMSNorm()(x))))
-        return nn.Dense(self.alphabet, name="head")(nn.RMSNorm()(x))
+        return nn.Dense(self.alphabet, name="head")(nn.RMSNorm()(x)).reshape(batch, length, -1)
 
 
 class Perceptron(nn.Module):
@@ -83,8 +96,10 @@ def clothes():
 
 
 TASKS = {
-    "transformer, batch 16": Task(Transformer(), text, 16, 400),
-    "transformer, batch 64": Task(Transformer(), text, 64, 150),
+    "width 48, batch 32": Task(Transformer(48), text, 32, 500),
+    "width 48, batch 96": Task(Transformer(48), text, 96, 500),
+    "width 96, batch 32": Task(Transformer(96), text, 32, 500),
+    "width 48, 2,000 steps": Task(Transformer(48), text, 32, 2000),
     "MLP, batch 32": Task(Perceptron(), clothes, 32, 1000),
     "MLP, batch 512": Task(Perceptron(), clothes, 512, 300),
     "CNN, batch 32": Task(ConvNet(), clothes, 32, 600),

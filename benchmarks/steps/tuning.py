@@ -3,20 +3,41 @@
 import functools
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 import dro_optax as dro
+from benchmarks.steps.soap import soap
 from benchmarks.steps.speed import muon
 from benchmarks.steps.tasks import Task, trainer
 
-RATES = 8  # Spaced by factors of two.
-MOMENTA = (0.9, 0.8, 0.95)  # The first is drosd's default.
-REST_RATES = (0.003, 0.01, 0.03)
-TUNING_SEEDS = (0, 1, 2)
+TUNING_SEED = 0
 FINAL_SEEDS = (3, 4, 5)
+# A sweep that gains less than this share of the loss is the last. Seeds differ by more.
+LEAST_GAIN = 0.003
+
+
+class Setting(NamedTuple):
+    """A point of the search's grid, in whole steps along each axis. The grid has no edge."""
+
+    rate: int
+    adam_rate: int
+    weight_decay: int
+    momentum: int
+
+    def options(self):
+        return {
+            "rate": 0.02 * 2 ** (self.rate / 2),
+            "adam_rate": 0.02 * 2.0**self.adam_rate,
+            "weight_decay": 0.1 * 2.0**self.weight_decay,
+            "momentum": 1 / (1 + 2.0**-self.momentum / 9),  # 0.69, 0.82, 0.9, 0.95, 0.97
+        }
+
+    def moved(self, axis, distance):
+        return self._replace(**{axis: getattr(self, axis) + distance})
 
 
 def on_hidden_matrices(build):
@@ -26,40 +47,39 @@ def on_hidden_matrices(build):
         flags = [view.is_matrix for view in dro.Layout().views(params)]
         return jax.tree.unflatten(jax.tree.structure(params), flags)
 
-    def optimizer(schedule, rate, momentum, rest_rate):
-        rest = optax.adam(schedule(rest_rate), nesterov=True)
-        return optax.partition({True: build(schedule(rate), momentum), False: rest}, label)
+    def optimizer(schedule, rate, adam_rate, weight_decay, momentum):
+        rest = optax.adam(schedule(adam_rate), nesterov=True)
+        hidden = build(schedule(rate), momentum, weight_decay)
+        return optax.partition({True: hidden, False: rest}, label)
 
     return optimizer
 
 
 def rule(factory, *numbers):
     return on_hidden_matrices(
-        lambda rate, momentum: optax.chain(
-            factory(*numbers, momentum=momentum, nesterov=True), optax.scale_by_learning_rate(rate)
+        lambda rate, momentum, decay: optax.chain(
+            factory(*numbers, momentum=momentum, nesterov=True),
+            optax.add_decayed_weights(decay),
+            optax.scale_by_learning_rate(rate),
         )
     )
 
 
-def drosd(**options):
-    return lambda schedule, rate, momentum, rest_rate: dro.drosd(
-        schedule(rate), momentum=momentum, adam_learning_rate=schedule(rest_rate), **options
+def drosd(**fixed):
+    return lambda schedule, rate, adam_rate, **options: dro.drosd(
+        schedule(rate), adam_learning_rate=schedule(adam_rate), **options, **fixed
     )
 
 
-# Each with the rate that its search starts from.
 OPTIMIZERS = {
-    "AdamW": (on_hidden_matrices(optax.adamw), 0.005),
-    "Muon": (on_hidden_matrices(lambda rate, momentum: muon(rate, beta=momentum)), 0.02),
-    "drosd": (drosd(), 0.02),
-    "drosd, p=3": (drosd(p=3), 0.02),
-    "drosd, GradientNoise": (drosd(radius=dro.GradientNoise()), 0.08),
-    "wasserstein": (rule(dro.scale_by_wasserstein), 0.08),
-    "shrinkage, GradientNoise": (rule(dro.scale_by_shrinkage, dro.GradientNoise(), 0.5), 0.16),
-    "shrinkage, MicrobatchNoise": (
-        rule(dro.scale_by_shrinkage, dro.MicrobatchNoise(0.5), 0.5),
-        0.16,
-    ),
+    "AdamW": on_hidden_matrices(lambda rate, b1, decay: optax.adamw(rate, b1, weight_decay=decay)),
+    "Muon": on_hidden_matrices(lambda rate, b1, decay: muon(rate, beta=b1, weight_decay=decay)),
+    "SOAP": on_hidden_matrices(soap),
+    "drosd": drosd(),
+    "drosd, GradientNoise": drosd(radius=dro.GradientNoise()),
+    "wasserstein": rule(dro.scale_by_wasserstein),
+    "shrinkage, GradientNoise": rule(dro.scale_by_shrinkage, dro.GradientNoise(), 0.5),
+    "shrinkage, MicrobatchNoise": rule(dro.scale_by_shrinkage, dro.MicrobatchNoise(0.5), 0.5),
 }
 
 
@@ -73,41 +93,27 @@ class Runs:
 
     @functools.cached_property
     def train(self):
-        return trainer(self.task, OPTIMIZERS[self.optimizer][0])
+        return trainer(self.task, OPTIMIZERS[self.optimizer])
 
-    def loss(self, rate, momentum, rest_rate, seed=0, steps=None):
-        steps = steps or self.task.steps
-        key = f"{rate:g} {momentum} {rest_rate} {seed} {steps}"
+    def loss(self, setting, seed=TUNING_SEED, share=1.0):
+        """At the end of a schedule that takes this share of the task's steps."""
+        steps = round(share * self.task.steps)
+        key = " ".join(map(str, (*setting, seed, steps)))
         if key not in self.losses:
-            options = {"rate": rate, "momentum": momentum, "rest_rate": rest_rate}
-            self.losses[key] = self.train(seed, steps, **options)
+            self.losses[key] = self.train(seed, steps, **setting.options())
             self.path.write_text(json.dumps(self.losses))
         return self.losses[key]
 
-    def best_rest_rate(self):
-        return min(REST_RATES, key=lambda rest: self.loss(OPTIMIZERS["Muon"][1], MOMENTA[0], rest))
+    def final(self, setting, share=1.0):
+        return np.array([self.loss(setting, seed, share) for seed in FINAL_SEEDS])
 
-    def curve(self, rest_rate):
-        """Loss by rate. The grid grows from its start towards whichever end is better."""
-        loss = functools.partial(self.loss, momentum=MOMENTA[0], rest_rate=rest_rate)
-        start = OPTIMIZERS[self.optimizer][1]
-        rates = [start, 2 * start]
-        while len(rates) < RATES:
-            lower = loss(rates[0]) <= loss(rates[-1])
-            rates = [rates[0] / 2, *rates] if lower else [*rates, 2 * rates[-1]]
-        return {rate: loss(rate) for rate in rates}
-
-    def tune(self, rest_rate, momenta=MOMENTA):
-        """The best rate and momentum.
-
-        One seed tries each momentum at the best three rates, and all three seeds judge between
-        the best two settings.
-        """
-        curve = self.curve(rest_rate)
-        rates = sorted(curve, key=curve.get)[:3]
-        settings = [(rate, momentum, rest_rate) for rate in rates for momentum in momenta]
-        finalists = sorted(settings, key=lambda setting: self.loss(*setting))[:2]
-        return min(finalists, key=lambda setting: self.over(TUNING_SEEDS, setting).mean())
-
-    def over(self, seeds, setting, steps=None):
-        return np.array([self.loss(*setting, seed, steps) for seed in seeds])
+    def tune(self, setting):
+        """Walks along each axis in turn until both neighbours are worse, and sweeps again."""
+        while True:
+            before = self.loss(setting)
+            for axis in Setting._fields:
+                for way in (1, -1):
+                    while self.loss(setting.moved(axis, way)) < self.loss(setting):
+                        setting = setting.moved(axis, way)
+            if self.loss(setting) >= (1 - LEAST_GAIN) * before:
+                return setting
