@@ -31,3 +31,12 @@ def check_number(
     ):
         if bound is not None and not np.all(holds(numbers, bound)):
             raise ValueError(f"{name} must be {words} {bound}, got {value}.")
+
+
+def check_scalar(name: str, value: ArrayLike, **bounds: float) -> None:
+    """`check_number`, for an option that is one number. A traced value's shape is checked too."""
+    if value is None or isinstance(value, str):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    check_number(name, value, **bounds)
+    if np.shape(value):
+        raise ValueError(f"{name} must be one number, got an array of shape {np.shape(value)}.")

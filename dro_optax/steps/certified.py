@@ -14,6 +14,7 @@ from dro_optax._common.arrays import promoting, safe_divisor, times
 from dro_optax.steps.engine.state import RobustState, Statistics
 from dro_optax.steps.engine.transformation import Radius, robust_step
 from dro_optax.steps.layout.layout import Layout
+from dro_optax.steps.layout.paths import trained_part
 from dro_optax.steps.norms import Norm, Nuclear
 
 _MOST_TRIALS = 64
@@ -109,7 +110,15 @@ def certified_descent(
             return jax.tree.map(lambda x: times(-0.5 / norm.dual_bound / smoothness, x), ascent)
 
         def loss_at(smoothness: jax.Array) -> jax.Array:
-            return value_fn(optax.apply_updates(params, step_for(smoothness)), **keywords)
+            moved = optax.apply_updates(trained_part(params, updates), step_for(smoothness))
+            # A whole Equinox model also holds functions, which `value_fn` needs back.
+            whole = jax.tree.map(
+                lambda new, old: old if new is None else new,
+                moved,
+                params,
+                is_leaf=lambda node: node is None,
+            )
+            return value_fn(whole, **keywords)
 
         trial = _search(loss_at, jnp.asarray(value), slope, state.found_smoothness)
         # An infinite L is a zero step. A NaN in the loss must show, not pass for convergence.

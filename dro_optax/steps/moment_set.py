@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import as_inexact, promoting, safe_divisor, times, widen
-from dro_optax._common.checks import check_number
+from dro_optax._common.checks import check_scalar
 from dro_optax.linalg.arrays import adjoint, matmul
 from dro_optax.linalg.meshes import keeping_sharding, refuse_slices
 from dro_optax.steps.samples import matching_samples, sample_scale, sum_rows
@@ -102,7 +102,7 @@ def scale_by_moment_set(
 
 
 def _check(gamma: ArrayLike, covariance: str) -> None:
-    check_number("gamma", gamma, at_least=0)
+    check_scalar("gamma", gamma, at_least=0)
     if covariance not in ("full", "diagonal"):
         raise ValueError(f"covariance must be 'full' or 'diagonal', got {covariance!r}.")
 

@@ -14,7 +14,7 @@ from jax import lax
 from scipy.linalg import hadamard
 
 from dro_optax._common.arrays import safe_divisor
-from dro_optax._common.checks import check_number
+from dro_optax._common.checks import check_scalar
 from dro_optax.linalg.arrays import matmul
 from dro_optax.steps.norms import Frobenius, Norm
 
@@ -46,7 +46,7 @@ class GradientNoise:
     scale: float = 0.5
 
     def __post_init__(self) -> None:
-        check_number("scale", self.scale, at_least=0)
+        check_scalar("scale", self.scale, at_least=0)
 
     def error(self, seen: Observation, norm: Norm, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
         def calibrate() -> jax.Array:
@@ -79,8 +79,8 @@ class MicrobatchNoise:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        check_number("confidence", self.confidence, above=0, at_most=_MOST_CONFIDENCE)
-        check_number("scale", self.scale, at_least=0)
+        check_scalar("confidence", self.confidence, above=0, at_most=_MOST_CONFIDENCE)
+        check_scalar("scale", self.scale, at_least=0)
 
     def error(self, seen: Observation, norm: Norm, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
         count, given, *shape = seen.samples.shape

@@ -38,6 +38,7 @@ class Step:
     rule: Rule
     radius: Any
     momentum: ArrayLike
+    momentum_steps: jax.Array  # `number`, or its equivalent under a schedule.
     gain: ArrayLike
     number: jax.Array
     nesterov: bool = field(metadata={"static": True})
@@ -52,15 +53,15 @@ class Step:
         gradient = widen(values)
         old = gradient if average is None else average.astype(gradient.dtype)
         dtype = packed.dtype
-        share = weight = newest_weight(self.momentum, self.number).astype(dtype)
+        share = weight = newest_weight(self.momentum, self.momentum_steps).astype(dtype)
         ahead = new = blend(old, gradient, weight)
         if self.nesterov:  # The average as it would be if this gradient came once more.
-            again = newest_weight(self.momentum, self.number + 1).astype(dtype)
+            again = newest_weight(self.momentum, self.momentum_steps + 1).astype(dtype)
             ahead, share = blend(new, gradient, again), weight + (1 - weight) * again
         direction, size = self.norm.decompose(ahead)
 
         if isinstance(self.radius, RadiusEstimator):
-            variance = average_variance(self.momentum, jnp.maximum(self.number - 1, 1))
+            variance = average_variance(self.momentum, jnp.maximum(self.momentum_steps - 1, 1))
             seen = Observation(gradient, old, variance, samples, self.number)
             error, ratio = self.radius.error(seen, self.norm, statistics.norm_ratio)
             error = times(self.noise_scale, error)

@@ -49,6 +49,8 @@ class RobustState(NamedTuple):
 class StepInfo(NamedTuple):
     """Trees like the parameters, with a number per matrix, and None where no robust rule runs.
 
+    A stack of matrices has an array of numbers, and a split leaf one more axis, for its pieces.
+
     Attributes:
         norm: The norm of the momentum, or of the gradient without one.
         radius: The part of it that was put down to noise.
@@ -66,19 +68,27 @@ def step_info(opt_state: Any) -> StepInfo:
     trees = [node.statistics for node in nodes if isinstance(node, RobustState)]
     if not trees:
         raise ValueError("opt_state holds no robust step. Pass the state of drosd or a rule.")
-
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, optax.MaskedNode)
-
-    def choose(*entries: Any) -> Any:
-        found = [unbox(entry) for entry in entries if jax.tree.leaves(entry)]
-        if len(found) > 1:
-            raise ValueError("Two robust steps update one parameter. Pass the state of just one.")
-        return found[0] if found else None
-
-    merged = jax.tree.map(choose, *trees, is_leaf=lambda node: is_masked(node) or is_box(node))
+    # A step with no matrices holds a bare zero in place of a tree.
+    merged = _merge(*(tree for tree in trees if getattr(_bare(tree), "ndim", None) != 0))
 
     def read(name: str) -> Any:
         return jax.tree.map(lambda packed: packed[..., Statistics._fields.index(name)], merged)
 
     return StepInfo(*map(read, StepInfo._fields))
+
+
+def _bare(node: Any) -> Any:
+    return unbox(node) if is_box(node) else node
+
+
+def _merge(*trees: Any) -> Any:
+    """One tree from those of a partition's parts, whose masks may hide subtrees at any depth."""
+    shown = [_bare(tree) for tree in trees if not isinstance(tree, optax.MaskedNode | None)]
+    filled = [tree for tree in shown if jax.tree.leaves(tree)] or shown[:1]
+    if not filled:
+        return None
+    if jax.tree_util.all_leaves(filled[:1]):
+        if len(filled) > 1:
+            raise ValueError("Two robust steps update one parameter. Pass the state of just one.")
+        return filled[0]
+    return jax.tree.map(_merge, *filled, is_leaf=lambda node: node is not filled[0])

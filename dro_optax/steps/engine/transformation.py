@@ -1,19 +1,26 @@
 """The one transformation under every rule: length(‖G‖) times direction(G), matrix by matrix."""
 
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import as_inexact, promoting, real_dtype, working_dtype
-from dro_optax._common.checks import check_number
+from dro_optax._common.checks import check_scalar
 from dro_optax.linalg.meshes import refuse_slices
+from dro_optax.steps.engine.averages import equivalent_steps
 from dro_optax.steps.engine.batch_step import Matrices, Rule, Step
 from dro_optax.steps.engine.leaves import update_leaves
+from dro_optax.steps.engine.options import checked, is_zero, value_at
+from dro_optax.steps.engine.pieces import cut_arrays, cut_leaves, join_leaves
 from dro_optax.steps.engine.state import RobustState, Statistics
-from dro_optax.steps.layout.layout import Layout
+from dro_optax.steps.layout.layout import Layout, check_layout
 from dro_optax.steps.layout.paths import flatten_by_path
 from dro_optax.steps.layout.view import View
 from dro_optax.steps.norms import Norm
@@ -21,99 +28,132 @@ from dro_optax.steps.radius import GradientNoise, MicrobatchNoise, RadiusEstimat
 from dro_optax.steps.samples import matching_samples
 
 Radius: TypeAlias = optax.ScalarOrSchedule | RadiusEstimator
+Views: TypeAlias = tuple[View, ...]
 
 
 def robust_step(
-    rule: Rule,
-    *,
-    radius: Radius = 0.0,
-    momentum: ArrayLike,
-    nesterov: bool,
-    norm: Norm,
-    layout: Layout,
-    joint: bool,
-    momentum_dtype: str | None = None,
-    learning_rate: optax.ScalarOrSchedule | None = None,
+    rule: Rule, *, layout: Layout, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """With a `learning_rate` the result is a finished update: negated, with Muon's shape factor.
+    """A `RobustStep` with these options, on the matrices that `layout` finds."""
+    check_layout(layout)
+    return RobustStep(rule, **options).transformation(layout.views)
+
+
+@dataclass(eq=False)
+class RobustStep:
+    """With a `learning_rate` the result is a finished update: negated, with its shape factor.
 
     Scaling it here, not in a later transformation, lets XLA build each update where it ends up.
     """
-    check_number("momentum", momentum, at_least=0, below=1)
-    if isinstance(radius, type):
-        raise TypeError(
-            f"radius must be an instance, such as {radius.__name__}(...), not the class."
-        )
-    if not (isinstance(radius, RadiusEstimator) or callable(radius)):
-        check_number("radius", radius, at_least=0)
-    if isinstance(norm, type) or not isinstance(norm, Norm):
-        raise TypeError(f"norm must be a norm such as Nuclear() or Frobenius(), got {norm!r}.")
-    if not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a Layout, got {layout!r}.")
-    if not (momentum_dtype is None or _names_a_float(momentum_dtype)):
-        raise TypeError(
-            f"momentum_dtype must be a name such as 'bfloat16', got {momentum_dtype!r}."
-        )
-    has_average = isinstance(radius, GradientNoise) or not is_zero(momentum)
 
-    def init(params: Any) -> RobustState:
+    rule: Rule
+    _: KW_ONLY
+    radius: Radius = 0.0
+    momentum: optax.ScalarOrSchedule
+    nesterov: bool
+    norm: Norm
+    joint: bool
+    momentum_dtype: str | None = None
+    learning_rate: optax.ScalarOrSchedule | None = None
+    consistent_rms: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        self.momentum = checked("momentum", self.momentum, at_least=0, below=1)
+        if self.consistent_rms is not None:
+            check_scalar("consistent_rms", self.consistent_rms, above=0)
+        if isinstance(self.radius, type):
+            raise TypeError(
+                f"radius must be an instance, such as {self.radius.__name__}(...), not the class."
+            )
+        if not isinstance(self.radius, RadiusEstimator):
+            self.radius = checked("radius", self.radius, at_least=0)
+        for name, flag in (("nesterov", self.nesterov), ("joint", self.joint)):
+            if not isinstance(flag, int | np.bool_):
+                raise TypeError(f"{name} must be True or False, got {flag!r}.")
+        if isinstance(self.norm, type) or not isinstance(self.norm, Norm):
+            raise TypeError(
+                f"norm must be a norm such as Nuclear() or Frobenius(), got {self.norm!r}."
+            )
+        if not (self.momentum_dtype is None or _names_a_float(self.momentum_dtype)):
+            raise TypeError(
+                f"momentum_dtype must be a name such as 'bfloat16', got {self.momentum_dtype!r}."
+            )
+
+    def transformation(self, read: Callable[[Any], Views]) -> optax.GradientTransformationExtraArgs:
+        """`read` gives the views of a tree's leaves."""
+
+        def update(
+            updates: Any, state: Any, params: Any = None, *, sample_grads: Any = None, **_: Any
+        ) -> tuple[Any, RobustState]:
+            return self._update(read(updates), updates, state, sample_grads)
+
+        return optax.GradientTransformationExtraArgs(
+            lambda params: self._init(read(params), params), update
+        )
+
+    def _init(self, views: Views, params: Any) -> RobustState:
         _, leaves, structure = flatten_by_path(params)
-        statistics = list(map(_fresh_statistics, leaves, layout.views(params)))
+        has_average = isinstance(self.radius, GradientNoise) or not is_zero(self.momentum)
 
         def zeros(leaf: ArrayLike) -> jax.Array:
             dtype = working_dtype(jnp.result_type(leaf))
             is_real = jnp.issubdtype(dtype, jnp.floating)
-            return jnp.zeros_like(leaf, momentum_dtype if momentum_dtype and is_real else dtype)
+            return jnp.zeros_like(leaf, (self.momentum_dtype or dtype) if is_real else dtype)
 
         return RobustState(
             jnp.zeros([], jnp.int32),
             jax.tree.map(zeros, params) if has_average else None,
             # `optax.tree.map_params` calls this on an empty tree, and would take a tree of
             # statistics for a copy of the parameters.
-            structure.unflatten(statistics) if leaves else jnp.zeros([]),
+            structure.unflatten(map(_fresh_statistics, leaves, views)) if leaves else jnp.zeros([]),
         )
 
-    def update(
-        updates: Any, state: RobustState, params: Any = None, *, sample_grads: Any = None, **_: Any
+    def _update(
+        self, views: Views, updates: Any, state: RobustState, sample_grads: Any
     ) -> tuple[Any, RobustState]:
-        count = state.robust_count
-        step = Step(
-            rule=rule,
-            radius=value_at(radius, count),
-            momentum=momentum,
-            gain=1.0 if learning_rate is None else -value_at(learning_rate, count),
-            number=optax.safe_increment(count),
-            nesterov=nesterov,
-            norm=norm,
-            joint=joint,
-        )
-        leaves = _gather(updates, state)
-        if not leaves:
+        step = self._step_at(state.robust_count)
+        if not views:
             return updates, state._replace(robust_count=step.number)
+        leaves = _gather(views, updates, state)
         samples: list[Any] = [None] * len(leaves)
-        if isinstance(radius, MicrobatchNoise):
+        if isinstance(self.radius, MicrobatchNoise):
             samples = matching_samples(updates, sample_grads, "MicrobatchNoise")
-        views = layout.views(updates)
-        factors = tuple(1.0 if learning_rate is None else view.shape_factor for view in views)
-        results = update_leaves(views, factors, step, leaves, samples)
-        values, averages, statistics = zip(*results, strict=True)
+        piece_views = tuple(piece for view in views for piece in view.pieces)
+        pieces = update_leaves(
+            piece_views,
+            tuple(map(self._shape_factor, piece_views)),
+            step,
+            cut_leaves(views, leaves),
+            cut_arrays(views, samples),
+        )
+        values, averages, statistics = zip(*join_leaves(views, pieces, leaves), strict=True)
         return _refill(updates, values), RobustState(
             step.number,
             _refill(state.gradient_average, averages),
             _refill(state.statistics, statistics),
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    @promoting
+    def _step_at(self, count: jax.Array) -> Step:
+        number = jnp.asarray(optax.safe_increment(count))
+        gain = 1.0 if self.learning_rate is None else -value_at(self.learning_rate, count)
+        is_scheduled = callable(self.momentum)
+        return Step(
+            rule=self.rule,
+            radius=value_at(self.radius, count),
+            momentum=value_at(self.momentum, count),
+            momentum_steps=equivalent_steps(self.momentum, count) if is_scheduled else number,
+            gain=gain if self.consistent_rms is None else gain * self.consistent_rms,
+            number=number,
+            nesterov=self.nesterov,
+            norm=self.norm,
+            joint=self.joint,
+        )
 
-
-@promoting
-def value_at(option: Any, count: jax.Array) -> Any:
-    return option(count) if callable(option) else option
-
-
-def is_zero(option: Any) -> bool:
-    """True only for a Python zero: an injected option is an array, and may change later."""
-    return isinstance(option, int | float) and option == 0
+    def _shape_factor(self, view: View) -> float:
+        if self.consistent_rms is not None:
+            return math.sqrt(max(view.fan_in, view.fan_out))
+        return 1.0 if self.learning_rate is None else view.shape_factor
 
 
 def _names_a_float(dtype: Any) -> bool:
@@ -122,14 +162,12 @@ def _names_a_float(dtype: Any) -> bool:
 
 
 def _fresh_statistics(leaf: ArrayLike, view: View) -> jax.Array:
-    return jnp.zeros((*view.stack, len(Statistics._fields)), real_dtype(jnp.result_type(leaf)))
+    return jnp.zeros((*view.grid, len(Statistics._fields)), real_dtype(jnp.result_type(leaf)))
 
 
-def _gather(updates: Any, state: RobustState) -> list[Matrices]:
+def _gather(views: Views, updates: Any, state: RobustState) -> list[Matrices]:
     gradients = list(map(as_inexact, jax.tree.leaves(updates)))
     refuse_slices(gradients)
-    if not gradients:
-        return []
     averages, statistics = map(jax.tree.leaves, (state.gradient_average, state.statistics))
     given, kept = ([x.shape for x in leaves] for leaves in (gradients, averages))
     if len(statistics) != len(given) or kept not in ([], given):
@@ -137,6 +175,12 @@ def _gather(updates: Any, state: RobustState) -> list[Matrices]:
             "The gradients' shapes are not those of the parameters that this state was made for. "
             "Call init again, or restore the checkpoint of this model."
         )
+    for index, (view, packed) in enumerate(zip(views, statistics, strict=True)):
+        if packed.shape[:-1] != view.grid:
+            raise ValueError(
+                f"This state was made for another reading of {flatten_by_path(updates)[0][index]!r}"
+                " as matrices. Carry it over with migrate_state(saved, tx.init(params))."
+            )
     return list(map(Matrices, gradients, averages or [None] * len(given), statistics))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dro_optax.steps.layout.conventions import Readings, equinox_layers, read_axes
-from dro_optax.steps.layout.paths import flatten_by_path
+from dro_optax.steps.layout.paths import flatten_by_path, parameter_shape
 from dro_optax.steps.layout.view import MatrixAxes, View
 
 
@@ -47,7 +47,7 @@ class Layout:
     def views(self, params: Any) -> tuple[View, ...]:
         """One view per leaf, in order. Raises if a kernel could be read in more than one way."""
         paths, leaves, _ = flatten_by_path(params)
-        shapes = dict(zip(paths, map(np.shape, leaves), strict=True))
+        shapes = dict(zip(paths, map(parameter_shape, paths, leaves), strict=True))
         layers = equinox_layers(params)
         views, questions = [], []
         for path, leaf in zip(paths, leaves, strict=True):
@@ -80,6 +80,16 @@ class Layout:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         unused = [glob for glob in self.rules if not any(_matches(glob, path) for path in paths)]
         return "\n".join(lines + [f"The rule {glob!r} matches nothing." for glob in unused])
+
+
+def check_layout(layout: Any) -> None:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, got {layout!r}.")
+
+
+def label_tree(params: Any, views: tuple[View, ...]) -> Any:
+    labels = ["matrix" if view.is_matrix else "adam" for view in views]
+    return flatten_by_path(params)[2].unflatten(labels)
 
 
 def _matches(glob: str, path: str) -> bool:
