@@ -42,10 +42,19 @@ class Dual(NamedTuple):
     temperature: Array | None
 
 
+class Estimate(NamedTuple):
+    """The value of the dual, which is the mean of its rows' values, and its temperature."""
+
+    value: Array
+    row_values: Array
+    temperature: Array
+
+
 def make_dual(
-    epsilon: ArrayLike, radius: ArrayLike, multiplier: ArrayLike | None, dtype: jnp.dtype
+    epsilon: ArrayLike, radius: ArrayLike | None, multiplier: ArrayLike | None, dtype: jnp.dtype
 ) -> Dual:
     epsilon = as_scalar("epsilon", epsilon, dtype, above=0, below=jnp.inf)
+    radius = 0.0 if radius is None else radius
     budget = as_scalar("radius", radius, dtype, at_least=0, below=jnp.inf) / epsilon
     if multiplier is None:
         return Dual(budget, None)
@@ -194,10 +203,15 @@ def dual_value(samples: WeightedSamples, rows: Rows, budget: Array, temperature:
 
 
 @jax.jit
-def risk_at(samples: WeightedSamples, rows: Rows, dual: Dual, temperature: Array) -> Array:
-    """`dual_value`, with the right derivatives whether `temperature` is fixed or was solved for."""
-    value = _least_value if dual.temperature is None else dual_value
-    return value(samples, rows, dual.budget, temperature)
+def estimate_at(samples: WeightedSamples, rows: Rows, dual: Dual, temperature: Array) -> Estimate:
+    """The dual, with the right derivatives whether `temperature` is fixed or was solved for."""
+    arguments = samples, rows, dual.budget, temperature
+    if dual.temperature is None:
+        value, temperature = _least_value(*arguments), _root(*arguments)
+    else:
+        value = dual_value(*arguments)
+    row_values = budget_price(dual.budget, temperature) + tilt(samples, temperature).value
+    return Estimate(value, row_values, temperature)
 
 
 @jax.custom_jvp

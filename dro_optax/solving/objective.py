@@ -14,18 +14,20 @@ from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
-from dro_optax.losses.batch.batch import Batch, LossFn, make_batch
+from dro_optax.losses.ambiguity import AmbiguitySet
+from dro_optax.losses.batch.batch import Batch, BatchLoss, LossFn, make_batch
 from dro_optax.losses.batch.explicit_meshes import on_any_mesh
 from dro_optax.losses.batch.inputs import as_floats, join_lists
-from dro_optax.losses.dual import make_dual
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.kernels.separable import Gaussian
-from dro_optax.losses.reweighting.kl import kl_dual
+from dro_optax.losses.reweighting import kl
 from dro_optax.losses.search.growth import critical_temperature, is_finite
 from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
+from dro_optax.losses.sinkhorn.estimators.estimator import check_estimator
 from dro_optax.losses.sinkhorn.estimators.sampling import Estimator
-from dro_optax.losses.sinkhorn.risk import check_estimator
-from dro_optax.losses.wasserstein.risk import DEFAULT_ROUNDS, moves_in_box, wasserstein_dual
+from dro_optax.losses.sinkhorn.risk import Sinkhorn
+from dro_optax.losses.wasserstein import risk as wasserstein
+from dro_optax.losses.wasserstein.risk import moves_in_box
 from dro_optax.solving.balls import KL, Ball, SampleAverage, Wasserstein
 
 # Most problems spend longer compiling than running, and these run no slower at the lower levels.
@@ -77,7 +79,7 @@ class Objective:
 
     def perturbed_loss(self, params: PyTree, batch: Batch, kernel: Kernel) -> PerturbedLoss:
         loss_fn, matrix = self._model(params)
-        return make_perturbed_loss(loss_fn, batch, kernel, matrix, self.chunk_size)
+        return make_perturbed_loss(BatchLoss(loss_fn, batch, None, matrix, self.chunk_size), kernel)
 
     def losses(self, params: PyTree, batch: Batch) -> Array:
         """[rows], on the data as it is."""
@@ -108,17 +110,17 @@ def _risk(
     batch, (kernel, radius, multiplier) = make_batch(data.x, data.y, weights=data.weights), ball
     if isinstance(kernel, SampleAverage):
         return batch.rows.mean(_plain_losses(loss_fn, matrix, batch)), jnp.array(jnp.inf)
+    chosen: AmbiguitySet
     if isinstance(kernel, KL):
-        dual = make_dual(1.0, radius, multiplier, batch.dtype)
-        return kl_dual(_plain_losses(loss_fn, matrix, batch), batch.rows, dual)
-    if isinstance(kernel, Wasserstein):
-        moves = moves_in_box(kernel.lower, kernel.upper)
-        perturbed = make_perturbed_loss(loss_fn, batch, moves, matrix, chunk_size)
-        return wasserstein_dual(perturbed, kernel.p, radius, multiplier, DEFAULT_ROUNDS)[:2]
-    perturbed = make_perturbed_loss(loss_fn, batch, kernel, matrix, chunk_size)
-    dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
-    value, temperature = estimator.estimate(perturbed, key, dual)
-    return value, temperature / jnp.asarray(kernel.epsilon).astype(batch.dtype)
+        chosen = kl.KL(radius, multiplier)
+    elif isinstance(kernel, Wasserstein):
+        chosen = wasserstein.Wasserstein(
+            kernel.p, radius, multiplier, lower=kernel.lower, upper=kernel.upper
+        )
+    else:
+        chosen = Sinkhorn(kernel, radius, multiplier, estimator)
+    value, info = chosen.evaluate(BatchLoss(loss_fn, batch, None, matrix, chunk_size), key)
+    return value, info.multiplier
 
 
 def row_sharding(x: PyTree) -> jax.NamedSharding | None:

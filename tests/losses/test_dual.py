@@ -173,7 +173,7 @@ def test_bad_numbers_show_in_the_result():
 )
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
-        dro.sinkhorn_loss(**{"losses": LOSSES, "epsilon": 0.1} | options)
+        dro.sinkhorn_loss(**{"losses": LOSSES, "epsilon": 0.1, "radius": 0} | options)
 
 
 def test_a_row_whose_losses_nearly_underflow():

@@ -220,7 +220,7 @@ def test_counts_past_the_limits_are_refused(build, count):
 )
 def test_sizes_past_the_limits_are_refused_while_tracing(function, shape, message):
     def evaluate(x):
-        return function(lambda z: z[:, 0], KEY, x, kernel=dro.Gaussian(0.1))
+        return function(lambda z: z[:, 0], KEY, x, kernel=dro.Gaussian(0.1), radius=0)
 
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(evaluate, jax.ShapeDtypeStruct(shape, jnp.float32))

@@ -1,5 +1,6 @@
 """A clean batch of rows, and calls to the user's loss on points around them."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree, per_row
-from dro_optax.losses.batch.inputs import as_arrays, as_floats, as_masses
+from dro_optax.losses.batch.inputs import (
+    as_arrays,
+    as_floats,
+    as_masses,
+    check_chunk_size,
+    join_lists,
+)
+from dro_optax.losses.batch.loops import map_rows
 from dro_optax.losses.batch.rows import AxisName, Rows
 
 LossFn = Callable[..., ArrayLike]
@@ -126,6 +134,74 @@ def make_batch(
     if where is not None or weights is not None:
         x, y = _replace_uncounted((x, y), rows)
     return Batch(x, y, rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchLoss:
+    """A loss function and the n clean rows that it is taken on, as a set receives them.
+
+    Attributes:
+        groups: [n], each row's group, if the caller gave any.
+    """
+
+    loss_fn: LossFn
+    batch: Batch
+    groups: Array | None = None
+    linear: ArrayLike | None = None
+    chunk_size: int | None = None
+
+    @property
+    def x(self) -> PyTree:
+        """The rows, in floating point. Those of weight zero hold a copy of one that counts."""
+        return self.batch.x
+
+    @property
+    def weights(self) -> Array:
+        """[n], summing to one."""
+        return self.batch.rows.weights
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean of values [n], over all devices."""
+        return self.batch.rows.mean(values)
+
+    def at_data(self) -> Array:
+        """The losses [n] of the rows as they are."""
+        return self.at(jax.tree.map(lambda leaf: leaf[:, None], self.x))[:, 0]
+
+    def at(self, points: PyTree) -> Array:
+        """The losses [n, m] at points like x with leaves [n, m, ...], under each row's label."""
+        leaves = jax.tree.leaves(points)
+        size, count = leaves[0].shape[:2]
+        if self.linear is not None:
+            flat = jnp.concatenate([leaf.reshape(size, count, -1) for leaf in leaves], -1)
+            points = jnp.tensordot(flat, jnp.asarray(self.linear).astype(flat.dtype), 1)
+        return map_rows(
+            lambda chunk: chunk[0].losses(self.loss_fn, chunk[1]),
+            (self.batch, points),
+            count=count,
+            width=self.batch.width,
+            chunk_size=self.chunk_size or size * count,
+        )
+
+
+def make_batch_loss(
+    loss_fn: LossFn,
+    x: PyTree,
+    y: PyTree = None,
+    *,
+    groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    linear: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: AxisName = None,
+) -> BatchLoss:
+    check_chunk_size(chunk_size)
+    batch, ids = make_batch(x, y, where, weights, axis_name), join_lists(groups)
+    matrix = None if linear is None else as_floats(linear).astype(batch.dtype)
+    if matrix is not None and matrix.shape[:1] != (batch.width,):
+        raise ValueError(f"linear must have {batch.width} rows, one per feature: {matrix.shape}.")
+    return BatchLoss(loss_fn, batch, ids, matrix, chunk_size)
 
 
 @jax.jit

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from dro_optax._common.arrays import PyTree, per_row
 from dro_optax._common.checks import check_number
@@ -16,14 +17,39 @@ MAX_SAMPLES = 2**20
 MOST_NUMBERS = 2**30  # in an array that cannot be taken in chunks
 
 
+def is_table(node: Any) -> bool:
+    """Whether this is a list or tuple of numbers, or of such tables of one length."""
+    if type(node) not in (list, tuple):
+        return False
+    return all(map(np.isscalar, node)) or (
+        all(map(is_table, node)) and len({np.shape(row) for row in node}) == 1
+    )
+
+
+def _as_numbers(name: str, values: Any) -> np.ndarray:
+    """A frame is taken column by column, since as a whole its mixed types become objects."""
+    array = np.asarray(values)
+    if array.dtype == object and hasattr(values, "columns"):
+        return np.stack([_as_numbers(f"Column {k!r}", column) for k, column in values.items()], 1)
+    if array.dtype == object:
+        array = np.array(array.tolist())
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(
+            f"{name} has type {getattr(values, 'dtype', array.dtype)}, and holds entries that are "
+            "missing or no numbers. Fill or encode them first, say with pandas.get_dummies."
+        )
+    return array
+
+
 def join_lists(tree: PyTree) -> PyTree:
     """Makes NumPy arrays of data frames, and of lists of numbers, which JAX takes for pytrees."""
 
-    def is_table(node: Any) -> bool:
-        return type(node) in (list, tuple) and all(np.isscalar(n) or is_table(n) for n in node)
-
     def convert(node: Any) -> Any:
-        return np.asarray(node) if is_table(node) or hasattr(node, "to_numpy") else node
+        if sparse.issparse(node):
+            raise TypeError(f"Got a sparse {type(node).__name__}; make it dense with .toarray().")
+        if hasattr(node, "to_numpy"):
+            return _as_numbers(f"Column {getattr(node, 'name', None)!r}", node)
+        return _as_numbers("An array", node) if is_table(node) or type(node) is np.ndarray else node
 
     return jax.tree.map(convert, tree, is_leaf=is_table)
 
@@ -96,7 +122,7 @@ def as_masses(
         check_number("weights", weights, at_least=0, below=math.inf)
         masses *= per_row(_nan_if_negative(jnp.asarray(weights).astype(dtype)), masses)
     if where is not None:
-        where = jnp.asarray(where).astype(bool)
+        where = jnp.asarray(join_lists(where)).astype(bool)
         leading = where.shape + (1,) * (len(shape) - where.ndim)
         if len(leading) > len(shape) or any(a not in (1, b) for a, b in zip(leading, shape)):  # noqa: B905
             raise ValueError(f"where must have shape {shape} or {shape[:1]}, got {where.shape}.")

@@ -18,7 +18,7 @@ from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
 from dro_optax.losses.batch.features import box, check_inside_box
 from dro_optax.losses.batch.inputs import as_floats
-from dro_optax.losses.pytree_dataclass import PytreeDataclass
+from dro_optax.losses.pytree_dataclass import PytreeDataclass, match_columns
 
 
 class Kernel(PytreeDataclass, abc.ABC):
@@ -53,7 +53,8 @@ class Kernel(PytreeDataclass, abc.ABC):
 
     def effective_radius(self, rho: ArrayLike, x: PyTree) -> Array:
         """Converts a bound ρ on the Sinkhorn discrepancy from the rows `x` into the `radius` ρ̄."""
-        least = -jnp.mean(jax.vmap(self.log_normalizer)(as_floats(x))) * self.epsilon
+        log_normalizers = jax.vmap(match_columns(self, x).log_normalizer)(as_floats(x))
+        least = -jnp.mean(log_normalizers) * self.epsilon
         radius = jnp.asarray(rho) - least
         if not isinstance(radius, jax.core.Tracer) and not jnp.all(radius >= 0):
             raise ValueError(
@@ -77,6 +78,8 @@ class Clipped(Kernel):
     kernel: Kernel
     lower: PyTree = None
     upper: PyTree = None
+
+    feature_fields = ("lower", "upper")
 
     @property
     def epsilon(self) -> ArrayLike:  # type: ignore[override]

@@ -57,6 +57,7 @@ class _Separable(Kernel):
     lower: PyTree = None
     upper: PyTree = None
 
+    feature_fields = ("scale", "lower", "upper")
     _power: ClassVar[int]  # of the cost; the width grows as ε^(1/power)
     _unit_normalizer: ClassVar[float]
 

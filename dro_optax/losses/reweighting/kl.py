@@ -1,5 +1,7 @@
 """The losses on arrays, whose worst case reweights samples that the user drew."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,10 +9,16 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import normalize_masses
+from dro_optax.losses.ambiguity import (
+    AmbiguitySet,
+    RiskInfo,
+    check_size,
+)
+from dro_optax.losses.batch.batch import BatchLoss
 from dro_optax.losses.batch.explicit_meshes import on_any_mesh
 from dro_optax.losses.batch.inputs import as_floats, as_masses
 from dro_optax.losses.batch.rows import AxisName, Rows
-from dro_optax.losses.dual import Dual, WeightedSamples, find_temperature, make_dual, risk_at
+from dro_optax.losses.dual import Dual, WeightedSamples, estimate_at, find_temperature, make_dual
 
 
 @jax.jit
@@ -21,7 +29,7 @@ def _masked_dual(losses: Array, masses: Array, rows: Rows, dual: Dual) -> tuple[
     masses = normalize_masses(jnp.where(is_empty, 1, masses))
     samples, shares = WeightedSamples(losses, masses=masses), rows.normalized()
     temperature = find_temperature(samples, shares, dual)
-    value = risk_at(samples, shares, dual, temperature)
+    value = estimate_at(samples, shares, dual, temperature).value
     # Rounding must not put a worst case below the average case.
     counted = rows.weights[:, None] * masses * losses.shape[1]
     total, count = (rows.across_devices(each.sum()) for each in (counted * losses, counted))
@@ -34,6 +42,26 @@ def kl_dual(losses: Array, rows: Rows, dual: Dual) -> tuple[Array, Array]:
     """The value and λ of KL-DRO, which is the dual of one row whose kernel is the data."""
     losses, masses = rows.gather(losses)[None], rows.gather(rows.weights)[None]
     return _masked_dual(losses, masses, Rows(jnp.sign(stop_gradient(masses).max(-1))), dual)
+
+
+@dataclasses.dataclass(frozen=True)
+class KL(AmbiguitySet):
+    """Reweightings of the rows within `radius` nats, as in `kl_loss`."""
+
+    radius: ArrayLike | None = None
+    multiplier: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        check_size("KL(", self.radius, self.multiplier)
+
+    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
+        losses = loss.at_data()
+        dual = make_dual(1.0, self.radius, self.multiplier, losses.dtype)
+        value, multiplier = kl_dual(losses, loss.batch.rows, dual)
+        weights = jax.grad(lambda losses: kl_dual(losses, loss.batch.rows, dual)[0])(
+            stop_gradient(losses)
+        )
+        return value, RiskInfo(multiplier, losses, weights)
 
 
 def _as_losses(losses: ArrayLike, *axes: str) -> Array:
@@ -50,7 +78,7 @@ def sinkhorn_loss(
     losses: ArrayLike,
     *,
     epsilon: ArrayLike,
-    radius: ArrayLike = 0.0,
+    radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -73,6 +101,7 @@ def sinkhorn_loss(
         >>> print(f"{dro.sinkhorn_loss([[0.0, 1.0], [2.0, 5.0]], epsilon=0.1, radius=1.0):.2f}")
         3.00
     """
+    check_size("Sinkhorn(kernel, ", radius, multiplier)
     array = _as_losses(losses, "rows", "samples")
     masses = as_masses(array.shape, where, weights, array.dtype)
     dual = make_dual(epsilon, radius, multiplier, array.dtype)
@@ -84,7 +113,7 @@ def sinkhorn_loss(
 def kl_loss(
     losses: ArrayLike,
     *,
-    radius: ArrayLike = 0.0,
+    radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -100,6 +129,7 @@ def kl_loss(
         >>> print(f"{dro.kl_loss([0.0, 1.0], radius=0.1):.4f}")
         0.7198
     """
+    check_size("KL(", radius, multiplier)
     array = _as_losses(losses, "rows")
     rows = Rows(as_masses(array.shape, where, weights, array.dtype), axis_name)
     return kl_dual(array, rows, make_dual(1.0, radius, multiplier, array.dtype))[0]

@@ -6,12 +6,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree
 from dro_optax._common.meshes import is_in_shard_map
-from dro_optax.losses.batch.batch import Batch, LossFn
-from dro_optax.losses.batch.inputs import as_floats, check_chunk_size, check_row_size
+from dro_optax.losses.batch.batch import Batch, BatchLoss, LossFn
+from dro_optax.losses.batch.inputs import check_row_size
 from dro_optax.losses.batch.loops import map_rows
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.kernels.separable import Gaussian
@@ -127,21 +126,12 @@ def _map_then_perturb(
     return outputs
 
 
-def make_perturbed_loss(
-    loss_fn: LossFn, batch: Batch, kernel: Kernel, linear: ArrayLike | None, chunk_size: int | None
-) -> PerturbedLoss:
-    if not isinstance(kernel, Kernel):
-        raise TypeError(
-            f"kernel must be a dro.Kernel such as dro.Gaussian(0.1), got {kernel!r}. Outside "
-            "solve, KL and Wasserstein balls are kl_loss and wasserstein_risk."
-        )
-    check_chunk_size(chunk_size)
-    kernel.check(batch.x)
-    if linear is None:
-        return PerturbedLoss(loss_fn, batch, kernel, chunk_size)
+def make_perturbed_loss(loss: BatchLoss, kernel: Kernel) -> PerturbedLoss:
+    kernel.check(loss.x)
+    if loss.linear is None:
+        return PerturbedLoss(loss.loss_fn, loss.batch, kernel, loss.chunk_size)
     if not isinstance(kernel, Gaussian) or kernel.is_truncated:
         raise ValueError("linear needs a Gaussian kernel without a box; leave it out for others.")
-    matrix = as_floats(linear).astype(batch.dtype)
-    if matrix.shape[:1] != (batch.width,):
-        raise ValueError(f"linear must have {batch.width} rows, one per feature: {matrix.shape}.")
-    return PerturbedLinearLoss(loss_fn, batch, kernel, chunk_size, matrix=matrix)
+    return PerturbedLinearLoss(
+        loss.loss_fn, loss.batch, kernel, loss.chunk_size, matrix=jnp.asarray(loss.linear)
+    )

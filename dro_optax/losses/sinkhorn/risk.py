@@ -1,27 +1,114 @@
-"""The Sinkhorn risk of a loss function."""
+"""The Sinkhorn ball, and its risk and worst case as functions."""
 
+import dataclasses
+from typing import Self
+
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree
-from dro_optax.losses.batch.batch import LossFn, make_batch
-from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.ambiguity import AmbiguitySet, RiskInfo, apply_to_batch, check_size, risk
+from dro_optax.losses.batch.batch import BatchLoss, LossFn
 from dro_optax.losses.batch.inputs import as_key
 from dro_optax.losses.batch.rows import AxisName
-from dro_optax.losses.dual import make_dual
+from dro_optax.losses.dual import Dual, make_dual
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.search.perturbed_loss import make_perturbed_loss
-from dro_optax.losses.sinkhorn.estimators.sampling import Estimator, ImportanceSampling
+from dro_optax.losses.sinkhorn.diagnostics import (
+    WorstCase,
+    check_samples_fit,
+    examine,
+    has_finite_dual,
+)
+from dro_optax.losses.sinkhorn.estimators.estimator import Estimator, check_estimator
+from dro_optax.losses.sinkhorn.estimators.sampling import DEFAULT_ESTIMATOR, ImportanceSampling
 
-DEFAULT_ESTIMATOR = ImportanceSampling(32)
+
+@dataclasses.dataclass(frozen=True)
+class Sinkhorn(AmbiguitySet):
+    """The laws that blur each row with a kernel, and then reweight the blur within a budget.
+
+    The risk is λρ̄ + mean_i λε·log E exp(loss(z, y_i) / λε), with z from the kernel around x_i.
+
+    Args:
+        kernel: where rows may move, such as `Gaussian(epsilon)`.
+        radius: ρ̄. The worst case may diverge from the kernel by ρ̄/ε nats on average.
+        multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
+        estimator: by default `ImportanceSampling`, with more samples in `solve` if rows are few.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, dro_optax as dro
+        >>> ball = dro.Sinkhorn(dro.Gaussian(0.1), radius=2.0)
+        >>> value, info = dro.risk(lambda z: z, [0.0, 1.0], ambiguity=ball, key=jax.random.key(0))
+        >>> print(f"{value:.2f} {info.losses[1]:.2f} {info.multiplier:.2f}")
+        2.50 3.00 0.50
+    """
+
+    kernel: Kernel
+    radius: ArrayLike | None = None
+    multiplier: ArrayLike | None = None
+    estimator: Estimator | None = None
+
+    is_random = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kernel, Kernel):
+            raise TypeError(
+                f"kernel must be a dro.Kernel such as dro.Gaussian(0.1), got {self.kernel!r}. "
+                "Other sets go to dro.risk, as ambiguity."
+            )
+        check_estimator(self._estimator)
+        check_size("Sinkhorn(kernel, ", self.radius, self.multiplier)
+
+    @property
+    def _estimator(self) -> Estimator:
+        return DEFAULT_ESTIMATOR if self.estimator is None else self.estimator
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self._estimator.is_adaptive
+
+    def _dual(self, loss: BatchLoss) -> Dual:
+        return make_dual(self.kernel.epsilon, self.radius, self.multiplier, loss.batch.dtype)
+
+    def _epsilon(self, loss: BatchLoss) -> Array:
+        return jnp.asarray(self.kernel.epsilon).astype(loss.batch.dtype)
+
+    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
+        perturbed = make_perturbed_loss(loss, self.kernel)
+        value, row_values, temperature = self._estimator.estimate(perturbed, key, self._dual(loss))
+        return value, RiskInfo(temperature / self._epsilon(loss), row_values, loss.weights)
+
+    def worst_case(self, loss: BatchLoss, key: Array) -> WorstCase:
+        check_samples_fit(loss.batch, self._estimator)
+        return self._examine(loss, key)
+
+    def _examine(self, loss: BatchLoss, key: Array) -> WorstCase:
+        return examine(
+            make_perturbed_loss(loss, self.kernel), key, self._dual(loss), self._estimator
+        )
+
+    def check(self, x: PyTree) -> None:
+        self.kernel.check(x)
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        return self.kernel.perturb(row, noise)
+
+    def with_samples(self, count: int) -> Self:
+        return dataclasses.replace(self, estimator=self.estimator or ImportanceSampling(count))
+
+    def is_finite(self, loss: BatchLoss, key: Array, multiplier: Array) -> Array:
+        perturbed, temperature = (
+            make_perturbed_loss(loss, self.kernel),
+            multiplier * self._epsilon(loss),
+        )
+        return has_finite_dual(perturbed, key, self._dual(loss), temperature)[0]
+
+    def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
+        return self._examine(loss, key).reliable
 
 
-def check_estimator(estimator: Estimator) -> None:
-    if not isinstance(estimator, Estimator):
-        raise TypeError(f"estimator must be such as dro.ImportanceSampling(32), not {estimator!r}.")
-
-
-@on_any_mesh("x")
 def sinkhorn_risk(
     loss_fn: LossFn,
     key: Array,
@@ -29,7 +116,7 @@ def sinkhorn_risk(
     y: PyTree = None,
     *,
     kernel: Kernel,
-    radius: ArrayLike = 0.0,
+    radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
     estimator: Estimator = DEFAULT_ESTIMATOR,
     where: ArrayLike | None = None,
@@ -68,10 +155,42 @@ def sinkhorn_risk(
         >>> print(f"{dro.sinkhorn_risk(total, key, x, kernel=dro.Gaussian(0.1), radius=2.0):.3f}")
         20.000
     """
-    check_estimator(estimator)
-    key = as_key(key)
-    perturbed = make_perturbed_loss(
-        loss_fn, make_batch(x, y, where, weights, axis_name), kernel, linear, chunk_size
-    )
-    dual = make_dual(kernel.epsilon, radius, multiplier, perturbed.batch.dtype)
-    return estimator.estimate(perturbed, key, dual)[0]
+    return risk(
+        loss_fn, x, y, ambiguity=Sinkhorn(kernel, radius, multiplier, estimator), key=as_key(key),
+        weights=weights, where=where, linear=linear, chunk_size=chunk_size, axis_name=axis_name,
+    )[0]  # fmt: skip
+
+
+def worst_case(
+    loss_fn: LossFn,
+    key: Array,
+    x: PyTree,
+    y: PyTree = None,
+    *,
+    kernel: Kernel,
+    radius: ArrayLike | None = None,
+    multiplier: ArrayLike | None = None,
+    estimator: Estimator = DEFAULT_ESTIMATOR,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    linear: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: AxisName = None,
+) -> WorstCase:
+    """The value of `sinkhorn_risk` for the same arguments, with its samples and diagnostics.
+
+    The diagnostics take about ten times as many evaluations as the value. `Multilevel` has no
+    weighted samples, so it is replaced by the `MonteCarlo` estimator that it is unbiased for.
+
+    Examples:
+        >>> import jax, dro_optax as dro
+        >>> key, kernel = jax.random.key(0), dro.Gaussian(0.25)
+        >>> examine = lambda x: dro.worst_case(lambda z: z, key, x, kernel=kernel, radius=0.5)
+        >>> worst = jax.jit(examine)(jax.numpy.array([1.0, 3.0]))
+        >>> print(f"{worst.value:.3f} {worst.divergence:.3f} {worst.reliable}")
+        3.000 2.000 True
+    """
+    return apply_to_batch(
+        Sinkhorn.worst_case, Sinkhorn(kernel, radius, multiplier, estimator), loss_fn, key, x, y,
+        weights=weights, where=where, linear=linear, chunk_size=chunk_size, axis_name=axis_name,
+    )  # fmt: skip

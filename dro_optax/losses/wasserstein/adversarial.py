@@ -4,6 +4,7 @@ Uniform samples almost never land near the worst point of a wide ball. So they a
 laws that lean, as exp(pull·move), along gradients found from opposite sides, and then reweighted.
 """
 
+import dataclasses
 import math
 
 import jax
@@ -12,16 +13,22 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax._common.arrays import PyTree, length_and_direction
+from dro_optax._common.arrays import PyTree, length_and_direction, times
+from dro_optax._common.checks import check_number
 from dro_optax._common.meshes import is_in_shard_map
-from dro_optax.losses.batch.batch import Batch, LossFn, make_batch
-from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax.losses.ambiguity import (
+    AmbiguitySet,
+    RiskInfo,
+    check_size,
+    no_multiplier,
+    risk,
+)
+from dro_optax.losses.batch.batch import Batch, BatchLoss, LossFn
 from dro_optax.losses.batch.features import box, check_inside_box
 from dro_optax.losses.batch.inputs import (
     MAX_SAMPLES,
     as_key,
     as_scalar,
-    check_chunk_size,
     check_count,
     check_row_size,
 )
@@ -123,7 +130,104 @@ def _opposite_edges(pull: Array, fallback: Array) -> Array:
     return _STRONGEST_PULL * jnp.hstack([heading, -heading])
 
 
-@on_any_mesh("x")
+@dataclasses.dataclass(frozen=True)
+class Adversarial(AmbiguitySet):
+    """The laws that move each row within a ball, at a price for leaving the uniform law on it.
+
+    The risk is mean_i τ·log E exp(loss(z, y_i)/τ), with z uniform on the ball around x_i.
+
+    Args:
+        radius: of the ball.
+        order: its norm, 2 or `math.inf`.
+        temperature: τ, in the units of the loss. Zero is adversarial training.
+        num_samples: draws per row, rounded up to a multiple of 4.
+        search_steps: rounds of ascent, from two starts, that place the samples.
+        lower: the lower corner of a box that samples are clipped to, given as for `Gaussian`.
+        upper: its upper corner.
+    """
+
+    radius: ArrayLike
+    order: float
+    temperature: ArrayLike
+    _: dataclasses.KW_ONLY
+    num_samples: int = 32
+    search_steps: int = 4
+    lower: PyTree = None
+    upper: PyTree = None
+
+    static_fields = ("order", "num_samples", "search_steps")
+    feature_fields = ("lower", "upper")
+    is_random = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.order, jax.core.Tracer) or self.order not in (2, math.inf):
+            raise ValueError(f"order must be a static 2 or math.inf, got {self.order!r}.")
+        check_size("Adversarial(", self.radius, None)
+        check_number("temperature", self.temperature, at_least=0)
+        check_count("num_samples", self.num_samples, 1, MAX_SAMPLES)
+        check_count("search_steps", self.search_steps, 1, 64)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return True
+
+    def check(self, x: PyTree) -> None:
+        check_inside_box(self.lower, self.upper, x)
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf, move: leaf + times(self.radius, move), row, noise)
+
+    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
+        batch = loss.batch
+        shape, pairs = (_Ball if self.order == 2 else _Cube), -(-self.num_samples // 4)
+        check_row_size(self.num_samples, batch.width)
+        self.check(batch.x)
+        bounds = [bound[None, None] for bound in box(self.lower, self.upper, batch.blank_row())]
+        size = as_scalar("radius", self.radius, batch.dtype)
+        temperature = as_scalar("temperature", self.temperature, batch.dtype)
+
+        def soft_maxima(chunk: tuple[Batch, Array]) -> Array:
+            batch, keys = chunk
+
+            def losses(moves: Array) -> Array:
+                points = jnp.clip(batch.flat()[:, None] + size * moves, *bounds)
+                return dataclasses.replace(loss, batch=batch, chunk_size=None).at(
+                    batch.unflatten(points)
+                )
+
+            def pull_at(moves: Array) -> Array:
+                if is_in_shard_map():  # it would sum the gradients for moves that devices share
+                    moves += jnp.zeros_like(losses(moves), shape=())
+                return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), temperature)
+
+            def climb(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                pull = (state[0] + pull_at(shape.centre(state[1]))) / 2
+                return pull, pull
+
+            noise = jax.vmap(lambda key: shape.noise(key, 1 + 2 * pairs, batch.width, batch.dtype))(
+                keys
+            )
+            random = noise[:, :1, : batch.width]
+            edges = _opposite_edges(pull_at(jnp.zeros_like(random)), random)
+            pull = repeat(climb, self.search_steps, (jnp.zeros_like(edges), edges))[0] / (
+                1 - 0.5**self.search_steps
+            )
+
+            noise = noise[:, 1:].reshape(batch.size, 2, pairs, -1)
+            moves = shape.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
+            moves = moves.reshape(batch.size, -1, batch.width)
+            log_ratio = mixture_log_ratio(
+                *(shape.log_density(pull[:, k, None], moves) for k in (0, 1))
+            )
+            return tilt(WeightedSamples(losses(moves), log_ratio), temperature).value
+
+        rows = batch, row_keys(key, batch.rows)
+        values = map_rows(
+            soft_maxima, rows, count=4 * pairs, width=batch.width, chunk_size=loss.chunk_size
+        )
+        return loss.mean(values), RiskInfo(no_multiplier(values), values, loss.weights)
+
+
 def adversarial_risk(
     loss_fn: LossFn,
     key: Array,
@@ -164,52 +268,11 @@ def adversarial_risk(
         >>> print(f"{risk(jax.random.key(0), x):.2f}")
         10.00
     """
-    if isinstance(order, jax.core.Tracer) or order not in (2, math.inf):
-        raise ValueError(f"order must be a static 2 or math.inf, got {order!r}.")
-    check_count("num_samples", num_samples, 1, MAX_SAMPLES)
-    check_count("search_steps", search_steps, 1, 64)
-    check_chunk_size(chunk_size)
-    shape, pairs = (_Ball if order == 2 else _Cube), -(-num_samples // 4)
-    batch = make_batch(x, y, where, weights, axis_name)
-    check_row_size(num_samples, batch.width)
-    check_inside_box(lower, upper, batch.x)
-    bounds = [bound[None, None] for bound in box(lower, upper, batch.blank_row())]
-    size = as_scalar("radius", radius, batch.dtype, at_least=0, below=math.inf)
-    temperature = as_scalar("temperature", temperature, batch.dtype, at_least=0)
-
-    def soft_maxima(chunk: tuple[Batch, Array]) -> Array:
-        batch, keys = chunk
-
-        def losses(moves: Array) -> Array:
-            points = jnp.clip(batch.flat()[:, None] + size * moves, *bounds)
-            return batch.losses(loss_fn, batch.unflatten(points))
-
-        def pull_at(moves: Array) -> Array:
-            if is_in_shard_map():  # it would sum the gradients for moves that devices share
-                moves += jnp.zeros_like(losses(moves), shape=())
-            return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), temperature)
-
-        def climb(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            pull = (state[0] + pull_at(shape.centre(state[1]))) / 2
-            return pull, pull
-
-        noise = jax.vmap(lambda key: shape.noise(key, 1 + 2 * pairs, batch.width, batch.dtype))(
-            keys
-        )
-        random = noise[:, :1, : batch.width]
-        edges = _opposite_edges(pull_at(jnp.zeros_like(random)), random)
-        pull = repeat(climb, search_steps, (jnp.zeros_like(edges), edges))[0] / (
-            1 - 0.5**search_steps
-        )
-
-        noise = noise[:, 1:].reshape(batch.size, 2, pairs, -1)
-        moves = shape.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
-        moves = moves.reshape(batch.size, -1, batch.width)
-        log_ratio = mixture_log_ratio(*(shape.log_density(pull[:, k, None], moves) for k in (0, 1)))
-        return tilt(WeightedSamples(losses(moves), log_ratio), temperature).value
-
-    rows, sizes = (
-        (batch, row_keys(as_key(key), batch.rows)),
-        {"count": 4 * pairs, "width": batch.width},
-    )
-    return batch.rows.mean(map_rows(soft_maxima, rows, chunk_size=chunk_size, **sizes))
+    ball = Adversarial(
+        radius, order, temperature,
+        num_samples=num_samples, search_steps=search_steps, lower=lower, upper=upper,
+    )  # fmt: skip
+    return risk(
+        loss_fn, x, y, ambiguity=ball, key=as_key(key),
+        weights=weights, where=where, chunk_size=chunk_size, axis_name=axis_name,
+    )[0]  # fmt: skip

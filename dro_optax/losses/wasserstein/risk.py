@@ -4,6 +4,7 @@ Each row moves along a direction of its own. Rounds alternate between sharing th
 probes on those lines, and turning each line towards the gradient at its best probe.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -12,9 +13,16 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax._common.arrays import PyTree, length_and_direction
-from dro_optax.losses.batch.batch import LossFn, make_batch
-from dro_optax.losses.batch.explicit_meshes import on_any_mesh
+from dro_optax._common.arrays import PyTree, length_and_direction, times
+from dro_optax._common.checks import check_number
+from dro_optax.losses.ambiguity import (
+    AmbiguitySet,
+    RiskInfo,
+    apply_to_batch,
+    check_size,
+    risk,
+)
+from dro_optax.losses.batch.batch import BatchLoss, LossFn
 from dro_optax.losses.batch.inputs import as_scalar, check_count
 from dro_optax.losses.batch.loops import repeat
 from dro_optax.losses.batch.rows import AxisName
@@ -74,16 +82,15 @@ def moves_in_box(lower: PyTree, upper: PyTree) -> Kernel:
     )
 
 
-def wasserstein_dual(
+def _wasserstein_dual(
     perturbed: PerturbedLoss,
     p: ArrayLike,
     radius: ArrayLike,
     multiplier: ArrayLike | None,
     rounds: int,
-) -> WassersteinWorstCase:
-    """The worst case of a loss perturbed with `moves_in_box`."""
+) -> tuple[WassersteinWorstCase, Array]:
+    """The worst case of a loss perturbed with `moves_in_box`, and each row's robust loss."""
     batch = perturbed.batch
-    check_count("rounds", rounds, 1, 1000)
     p = as_scalar("p", p, batch.dtype, at_least=1, at_most=2)
     radius = as_scalar("radius", radius, batch.dtype, at_least=0, below=jnp.inf)
     if multiplier is not None:
@@ -119,20 +126,83 @@ def wasserstein_dual(
     plan = best_plan(problem, losses, steps)[0]
     moves = jnp.take_along_axis(steps, plan.picks, 1)
     final = line(direction, moves)
-    value, multiplier, masses = plan_value(
+    value, row_values, solved, masses = plan_value(
         problem, plan, losses, moves, perturbed.losses(final), batch.rows, p, radius, multiplier
     )
-    return WassersteinWorstCase(value, multiplier, perturbed.points(final), masses)
+    return WassersteinWorstCase(value, solved, perturbed.points(final), masses), row_values
 
 
-@on_any_mesh("x")
+@dataclasses.dataclass(frozen=True)
+class Wasserstein(AmbiguitySet):
+    """The laws within p-Wasserstein distance `radius` of the data.
+
+    The risk is λ·radius^p + mean_i sup_z [loss(z, y_i) − λ‖z − x_i‖₂^p].
+
+    Args:
+        p: the order, from 1 to 2.
+        radius: a distance, in the units of `x`.
+        multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
+        lower: the lower corner of a box that rows stay in, given as for `Gaussian`.
+        upper: its upper corner.
+        rounds: rounds of ascent.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, dro_optax as dro
+        >>> risk = jax.jit(lambda x: dro.risk(jnp.square, x, ambiguity=dro.Wasserstein(radius=0.5)))
+        >>> print(f"{risk(jnp.array([-1.0, 1.0]))[0]:.3f}")
+        2.250
+    """
+
+    p: ArrayLike = 2.0
+    radius: ArrayLike | None = None
+    multiplier: ArrayLike | None = None
+    _: dataclasses.KW_ONLY
+    lower: PyTree = None
+    upper: PyTree = None
+    rounds: int = DEFAULT_ROUNDS
+
+    static_fields = ("rounds",)
+    feature_fields = ("lower", "upper")
+
+    def __post_init__(self) -> None:
+        check_number("p", self.p, at_least=1, at_most=2)
+        check_count("rounds", self.rounds, 1, 1000)
+        check_size(f"Wasserstein({self.p}, ", self.radius, self.multiplier)
+
+    @property
+    def tests_growth(self) -> bool:
+        return self.multiplier is None
+
+    @property
+    def _radius(self) -> ArrayLike:
+        return 0.0 if self.radius is None else self.radius
+
+    def _solve(self, loss: BatchLoss) -> tuple[WassersteinWorstCase, Array]:
+        perturbed = make_perturbed_loss(loss, moves_in_box(self.lower, self.upper))
+        return _wasserstein_dual(perturbed, self.p, self._radius, self.multiplier, self.rounds)
+
+    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
+        worst, row_values = self._solve(loss)
+        return worst.value, RiskInfo(worst.multiplier, row_values, loss.weights)
+
+    def worst_case(self, loss: BatchLoss, key: Array) -> WassersteinWorstCase:
+        return self._solve(loss)[0]
+
+    def check(self, x: PyTree) -> None:
+        moves_in_box(self.lower, self.upper).check(x)
+
+    def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
+        moves = jax.tree.map(lambda leaf: times(self._radius, leaf), noise)
+        return moves_in_box(self.lower, self.upper).perturb(row, moves)
+
+
 def wasserstein_risk(
     loss_fn: LossFn,
     x: PyTree,
     y: PyTree = None,
     *,
     p: ArrayLike = 2.0,
-    radius: ArrayLike = 0.0,
+    radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
     lower: PyTree = None,
     upper: PyTree = None,
@@ -164,19 +234,20 @@ def wasserstein_risk(
         >>> print(f"{risk(jnp.array([-1.0, 1.0])):.3f}")
         2.250
     """
-    batch = make_batch(x, y, where, weights, axis_name)
-    perturbed = make_perturbed_loss(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
-    return wasserstein_dual(perturbed, p, radius, multiplier, rounds).value
+    ball = Wasserstein(p, radius, multiplier, lower=lower, upper=upper, rounds=rounds)
+    return risk(
+        loss_fn, x, y, ambiguity=ball,
+        weights=weights, where=where, linear=linear, chunk_size=chunk_size, axis_name=axis_name,
+    )[0]  # fmt: skip
 
 
-@on_any_mesh("x")
 def wasserstein_worst_case(
     loss_fn: LossFn,
     x: PyTree,
     y: PyTree = None,
     *,
     p: ArrayLike = 2.0,
-    radius: ArrayLike = 0.0,
+    radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
     lower: PyTree = None,
     upper: PyTree = None,
@@ -188,6 +259,8 @@ def wasserstein_worst_case(
     axis_name: AxisName = None,
 ) -> WassersteinWorstCase:
     """The value of `wasserstein_risk` for the same arguments, with λ and where the rows went."""
-    batch = make_batch(x, y, where, weights, axis_name)
-    perturbed = make_perturbed_loss(loss_fn, batch, moves_in_box(lower, upper), linear, chunk_size)
-    return wasserstein_dual(perturbed, p, radius, multiplier, rounds)
+    ball = Wasserstein(p, radius, multiplier, lower=lower, upper=upper, rounds=rounds)
+    return apply_to_batch(
+        Wasserstein.worst_case, ball, loss_fn, None, x, y,
+        weights=weights, where=where, linear=linear, chunk_size=chunk_size, axis_name=axis_name,
+    )  # fmt: skip

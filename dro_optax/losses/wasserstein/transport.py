@@ -148,13 +148,17 @@ def plan_value(
     p: Array,
     radius: Array,
     multiplier: Array | None,
-) -> tuple[Array, Array, Array]:
-    """The value, λ and masses of a plan whose `moves` reach `losses`."""
+) -> tuple[Array, Array, Array, Array]:
+    """The value, the rows' values, λ and masses of a plan whose `moves` reach `losses`."""
     shares = jnp.stack([1 - plan.far_share, plan.far_share])[None]
     if multiplier is None:
         multiplier = jnp.where(radius > 0, plan.multiplier / problem.unit**problem.p, jnp.inf)
-    spent = rows.mean(jnp.sum(shares * jnp.abs(problem.unit * moves) ** p, 1))
-    value = rows.mean(jnp.sum(shares * losses, 1)) + budget_price(radius**p - spent, multiplier)
+    spent, reached = (
+        jnp.sum(shares * jnp.abs(problem.unit * moves) ** p, 1),
+        jnp.sum(shares * losses, 1),
+    )
     is_infinite = _outgrows_cost(problem, probes[:, : problem.wide.shape[1]])
-    value += jnp.where(is_infinite & (multiplier < jnp.inf), jnp.inf, 0)
-    return value, multiplier, rows.weights[:, None] * shares
+    beyond = jnp.where(is_infinite & (multiplier < jnp.inf), jnp.inf, 0)
+    value = rows.mean(reached) + budget_price(radius**p - rows.mean(spent), multiplier) + beyond
+    row_values = reached + budget_price(radius**p - spent, multiplier) + beyond
+    return value, row_values, multiplier, rows.weights[:, None] * shares

@@ -61,10 +61,11 @@ def nested_expectation(
     contexts = as_arrays(contexts)
     masses = as_masses((count_rows(contexts=contexts),), None, weights, float)
     rows = Rows(masses, axis_name).normalized()
-    return multilevel_mean(sample, statistic, as_key(key), contexts, rows, max_level)
+    values = multilevel_values(sample, statistic, as_key(key), contexts, rows, max_level)
+    return rows.sum(rows.weights.astype(values.dtype) * values)
 
 
-def multilevel_mean(
+def multilevel_values(
     sample: Callable[[Array, PyTree], PyTree],
     statistic: Callable[[PyTree, PyTree], Array],
     key: Array,
@@ -72,7 +73,7 @@ def multilevel_mean(
     rows: Rows,
     max_level: int,
 ) -> Array:
-    """`nested_expectation` for clean input."""
+    """An unbiased estimate [n] for each context, on clean input."""
     if rows.axis_name is not None:
         key = jax.random.fold_in(key, rows.first)
     sample_key, choice_key = jax.random.split(key)
@@ -88,13 +89,13 @@ def multilevel_mean(
         return result
 
     terms = []
-    for level, ((chosen, masses), drawn) in enumerate(zip(levels, draws, strict=True)):
+    for level, ((chosen, factors), drawn) in enumerate(zip(levels, draws, strict=True)):
         term = values(chosen, drawn)
         if level:
             halves = jax.tree.map(lambda a: a.reshape(2 * len(a), -1, *a.shape[2:]), drawn)
             term -= values(_repeat(chosen, 2), halves).reshape(-1, 2).mean(1)
-        terms.append(jnp.sum(masses.astype(term.dtype) * term))
-    return rows.across_devices(jnp.stack(terms).sum())
+        terms.append((factors.astype(term.dtype) * term[:, None]).ravel()[: len(rows.weights)])
+    return functools.reduce(jnp.add, terms)
 
 
 def _repeat(tree: PyTree, count: int) -> PyTree:
@@ -109,10 +110,11 @@ def _level_sizes(size: int, max_level: int) -> list[int]:
 def _choose(
     key: Array, contexts: PyTree, weights: Array, max_level: int
 ) -> tuple[PyTree, list[tuple[PyTree, Array]]]:
-    """One flat batch with a context for each draw, and each level's contexts and their masses.
+    """One flat batch with a context for each draw, and each level's contexts and factors.
 
-    Level l picks one of every 2^l neighbours, by weight, to stand for them all. The levels are
-    interleaved in the batch. Both keep a sharded context on its own device.
+    Level l picks one of every 2^l neighbours, by weight, to stand for them all. Its factor
+    is one over its chance, and theirs are zero. The levels are interleaved in the batch. Both keep
+    a sharded context on its own device.
     """
     sizes = _level_sizes(len(weights), max_level)
     scores = jnp.log(jax.lax.stop_gradient(weights))[:, None] + jax.random.gumbel(
@@ -130,16 +132,16 @@ def _choose(
 
         picks = grouped(scores[:, level - 1], -jnp.inf).argmax(1)
         own, total = pick(weights), grouped(weights).sum(1)
-        # Its value is the group's mass, and its derivative in the weights is unbiased too.
-        masses = own * jax.lax.stop_gradient(total / jnp.where(own == 0, 1, own))
-        return jax.tree.map(pick, contexts), masses
+        factor = jax.lax.stop_gradient(total / jnp.where(own == 0, 1, own))
+        is_picked = jnp.arange(2**level, dtype=picks.dtype)[None] == picks[:, None]
+        return jax.tree.map(pick, contexts), jnp.where(is_picked, factor[:, None], 0)
 
     def interleave(*leaves: Array) -> Array:
         shape = leaves[0].shape[1:]
         parts = [leaf.reshape(math.gcd(*sizes), -1, *shape) for leaf in leaves]
         return jnp.concatenate(parts, 1).reshape(sum(sizes), *shape)
 
-    levels = [(contexts, weights), *map(choose, range(1, max_level + 1))]
+    levels = [(contexts, jnp.ones_like(weights)[:, None]), *map(choose, range(1, max_level + 1))]
     repeated = [_repeat(chosen, 2**level) for level, (chosen, _) in enumerate(levels)]
     return jax.tree.map(interleave, *repeated), levels
 

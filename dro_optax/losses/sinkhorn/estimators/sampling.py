@@ -1,7 +1,6 @@
 """Three ways to estimate the inner expectation of the Sinkhorn dual."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -10,15 +9,16 @@ from dro_optax.losses.batch.batch import Batch
 from dro_optax.losses.batch.inputs import MAX_SAMPLES, check_count
 from dro_optax.losses.dual import (
     Dual,
+    Estimate,
     WeightedSamples,
     budget_price,
     find_temperature,
-    risk_at,
     tilt,
 )
 from dro_optax.losses.search.noise import Draws
 from dro_optax.losses.search.perturbed_loss import PerturbedLoss
-from dro_optax.losses.sinkhorn.estimators.multilevel import MAX_LEVEL, multilevel_mean
+from dro_optax.losses.sinkhorn.estimators.estimator import Estimator, Sampled
+from dro_optax.losses.sinkhorn.estimators.multilevel import MAX_LEVEL, multilevel_values
 from dro_optax.losses.sinkhorn.estimators.proposal import (
     draw_from,
     draws_to_fit,
@@ -27,17 +27,13 @@ from dro_optax.losses.sinkhorn.estimators.proposal import (
 )
 
 
-class Sampled(NamedTuple):
-    """Independent copies of an estimator's samples, side by side, and the T of them all."""
-
-    draws: Draws
-    samples: WeightedSamples
-    temperature: Array
-
-
 @dataclasses.dataclass(frozen=True)
-class _Sampler:
-    """An estimator that plugs weighted samples into the dual."""
+class MonteCarlo(Estimator):
+    """Plain draws from the kernel. Too low once the budget nears log(num_samples) nats.
+
+    Args:
+        num_samples: draws per row.
+    """
 
     num_samples: int = 32
 
@@ -45,32 +41,13 @@ class _Sampler:
         check_count("num_samples", self.num_samples, 1, MAX_SAMPLES)
 
     def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
-        raise NotImplementedError
-
-    def estimate(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> tuple[Array, Array]:
-        """The risk and its temperature."""
-        _, samples, temperature = self.sample(perturbed, key, dual)
-        return risk_at(samples, perturbed.batch.rows, dual, temperature), temperature
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class MonteCarlo(_Sampler):
-    """Plain draws from the kernel. Too low once the budget nears log(num_samples) nats.
-
-    Args:
-        num_samples: draws per row.
-    """
-
-    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
         draws, _ = perturbed.draw(key, self.num_samples, copies)
         samples = WeightedSamples(perturbed.losses(draws))
         return Sampled(draws, samples, find_temperature(samples, perturbed.batch.rows, dual))
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class ImportanceSampling(_Sampler):
+class ImportanceSampling(Estimator):
     """Draws from where the worst case lies, and reweights. Exact for linear loss and Gaussian.
 
     Args:
@@ -79,10 +56,13 @@ class ImportanceSampling(_Sampler):
             rounds help where the gradient turns as the row moves.
     """
 
+    num_samples: int = 32
     search_steps: int = 2
 
+    is_adaptive = True
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_count("num_samples", self.num_samples, 1, MAX_SAMPLES)
         check_count("search_steps", self.search_steps, 1, 64)
         object.__setattr__(self, "num_samples", -(-self.num_samples // 8) * 8)
 
@@ -99,9 +79,8 @@ class ImportanceSampling(_Sampler):
         return Sampled(draws, samples, temperature)
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Multilevel:
+class Multilevel(Estimator):
     """Unbiased for `MonteCarlo(2**max_level)`, with about max_level + 1 draws per row.
 
     It is noisy, and suits stochastic training at a fixed or learned multiplier. One that is to
@@ -116,8 +95,15 @@ class Multilevel:
     def __post_init__(self) -> None:
         check_count("max_level", self.max_level, 0, MAX_LEVEL)
 
-    def estimate(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> tuple[Array, Array]:
-        """The risk and its temperature."""
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return 2**self.max_level
+
+    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
+        """It has no weighted samples, so these are from the estimator that it is unbiased for."""
+        return MonteCarlo(self.num_samples).sample(perturbed, key, dual, copies)
+
+    def estimate(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> Estimate:
         pilot_key, key = jax.random.split(key)
         batch, temperature = perturbed.batch, dual.temperature
         if temperature is None:
@@ -131,8 +117,9 @@ class Multilevel:
         def soft_mean(_: Batch, losses: Array) -> Array:
             return tilt(WeightedSamples(losses), temperature).value
 
-        value = multilevel_mean(sample, soft_mean, key, batch, batch.rows, self.max_level)
-        return budget_price(dual.budget, temperature) + value, temperature
+        values = multilevel_values(sample, soft_mean, key, batch, batch.rows, self.max_level)
+        price = budget_price(dual.budget, temperature)
+        return Estimate(price + batch.rows.mean(values), price + values, temperature)
 
 
-Estimator = MonteCarlo | ImportanceSampling | Multilevel
+DEFAULT_ESTIMATOR = ImportanceSampling(32)

@@ -6,34 +6,28 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree, length_and_direction
 from dro_optax._common.meshes import count_devices
-from dro_optax.losses.batch.batch import LossFn, make_batch
+from dro_optax.losses.batch.batch import Batch
 from dro_optax.losses.batch.explicit_meshes import on_any_mesh
-from dro_optax.losses.batch.inputs import MOST_NUMBERS, as_key
-from dro_optax.losses.batch.rows import AxisName, Rows
+from dro_optax.losses.batch.inputs import MOST_NUMBERS
+from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.dual import (
     Dual,
     WeightedSamples,
     budget_price,
     dual_value,
-    make_dual,
-    risk_at,
+    estimate_at,
     tilt,
 )
-from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.search.growth import critical_temperature, is_finite
 from dro_optax.losses.search.noise import random_directions
-from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
+from dro_optax.losses.search.perturbed_loss import PerturbedLoss
+from dro_optax.losses.sinkhorn.estimators.estimator import Estimator
 from dro_optax.losses.sinkhorn.estimators.sampling import (
-    Estimator,
-    ImportanceSampling,
-    MonteCarlo,
-    Multilevel,
+    DEFAULT_ESTIMATOR,
 )
-from dro_optax.losses.sinkhorn.risk import DEFAULT_ESTIMATOR, check_estimator
 
 _COPIES = 8
 # Eight times the samples show only about half of a bias, so this guards against one of 10%.
@@ -107,13 +101,13 @@ def _audit(
     perturbed: PerturbedLoss,
     key: Array,
     dual: Dual,
-    sampler: MonteCarlo | ImportanceSampling,
+    sampler: Estimator,
     temperature: Array,
 ) -> tuple[Array, Array, Array]:
     """The standard error, a reference value from better samples, and the likely bias."""
     rows = perturbed.batch.rows
     copies = reference = sampler.sample(perturbed, key, dual, _COPIES)
-    if isinstance(sampler, MonteCarlo):
+    if not sampler.is_adaptive:
         reference = DEFAULT_ESTIMATOR.sample(perturbed, key, dual, _COPIES)
     else:
         temperature = copies.temperature
@@ -124,59 +118,34 @@ def _audit(
     return deviation, reference_value, missed + jnp.maximum(reference_value - mean - noise, 0)
 
 
-@on_any_mesh("x")
-def worst_case(
-    loss_fn: LossFn,
-    key: Array,
-    x: PyTree,
-    y: PyTree = None,
-    *,
-    kernel: Kernel,
-    radius: ArrayLike = 0.0,
-    multiplier: ArrayLike | None = None,
-    estimator: Estimator = DEFAULT_ESTIMATOR,
-    where: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    linear: ArrayLike | None = None,
-    chunk_size: int | None = None,
-    axis_name: AxisName = None,
-) -> WorstCase:
-    """The value of `sinkhorn_risk` for the same arguments, with its samples and diagnostics.
-
-    The diagnostics take about ten times as many evaluations as the value. `Multilevel` has no
-    weighted samples, so it is replaced by the `MonteCarlo` estimator that it is unbiased for.
-
-    Examples:
-        >>> import jax, dro_optax as dro
-        >>> key, kernel = jax.random.key(0), dro.Gaussian(0.25)
-        >>> examine = lambda x: dro.worst_case(lambda z: z, key, x, kernel=kernel, radius=0.5)
-        >>> worst = jax.jit(examine)(jax.numpy.array([1.0, 3.0]))
-        >>> print(f"{worst.value:.3f} {worst.divergence:.3f} {worst.reliable}")
-        3.000 2.000 True
-    """
-    check_estimator(estimator)
-    key = as_key(key)
-    sampler = MonteCarlo(2**estimator.max_level) if isinstance(estimator, Multilevel) else estimator
-    batch = make_batch(x, y, where, weights, axis_name)
-    if batch.size * sampler.num_samples * batch.width > MOST_NUMBERS * count_devices(batch):
+def check_samples_fit(batch: Batch, estimator: Estimator) -> None:
+    if batch.size * estimator.num_samples * batch.width > MOST_NUMBERS * count_devices(batch):
         raise ValueError(
             "worst_case returns up to 2**30 numbers a device; use fewer rows or samples, or "
             "sinkhorn_risk for the value alone."
         )
-    perturbed = make_perturbed_loss(loss_fn, batch, kernel, linear, chunk_size)
-    dual = make_dual(kernel.epsilon, radius, multiplier, batch.dtype)
 
+
+def has_finite_dual(
+    perturbed: PerturbedLoss, key: Array, dual: Dual, temperature: Array
+) -> tuple[Array, Array]:
+    """Whether the true dual is finite, and the temperature below which it is not."""
+    batch = perturbed.batch
+    critical = critical_temperature(perturbed, random_directions(key, batch.rows, batch.width))
+    return is_finite(critical, temperature, is_solved=dual.temperature is None), critical
+
+
+def examine(perturbed: PerturbedLoss, key: Array, dual: Dual, sampler: Estimator) -> WorstCase:
+    batch = perturbed.batch
     draws, samples, temperature = sampler.sample(perturbed, key, dual)
-    value = risk_at(samples, batch.rows, dual, temperature)
+    value = estimate_at(samples, batch.rows, dual, temperature).value
     tilted = tilt(samples, temperature)
 
     audit_key, mean_key, growth_key = jax.random.split(jax.random.fold_in(key, 1), 3)
     standard_error, reference, bias = _audit(perturbed, audit_key, dual, sampler, temperature)
     plain = perturbed.losses(perturbed.draw(mean_key, sampler.num_samples)[0])
     kernel_mean = batch.rows.mean(plain.mean(-1))
-    start = random_directions(growth_key, batch.rows, batch.width)
-    critical = critical_temperature(perturbed, start)
-    finite = is_finite(critical, temperature, is_solved=dual.temperature is None)
+    finite, critical = has_finite_dual(perturbed, growth_key, dual, temperature)
     premium, gap = reference - kernel_mean, jnp.abs(value - reference)
     if dual.temperature is None:
         # The true temperature cannot be below the critical one, whatever the samples say.
@@ -189,7 +158,7 @@ def worst_case(
     is_unbiased = jnp.isinf(temperature) | is_close
     return WorstCase(
         value=value,
-        multiplier=temperature / jnp.asarray(kernel.epsilon).astype(batch.dtype),
+        multiplier=temperature / jnp.asarray(perturbed.kernel.epsilon).astype(batch.dtype),
         standard_error=standard_error,
         reliable=finite & is_unbiased & jnp.isfinite(value),
         samples=perturbed.points(draws),
