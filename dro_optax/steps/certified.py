@@ -11,6 +11,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from dro_optax._common.arrays import promoting, safe_divisor, times
+from dro_optax.steps.engine.batch_step import Sizes
 from dro_optax.steps.engine.state import RobustState, Statistics
 from dro_optax.steps.engine.transformation import Radius, robust_step
 from dro_optax.steps.layout.layout import Layout
@@ -141,9 +142,9 @@ def certified_descent(
 
 
 def _sure_slope(
-    bound: float, size: jax.Array, radius: jax.Array, running: jax.Array, _: jax.Array
+    bound: float, sizes: Sizes, running: jax.Array, _: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    return jnp.maximum(size / bound - radius, 0), running
+    return jnp.maximum(sizes.norm / bound - sizes.radius, 0), running
 
 
 def _guarantee(slope: jax.Array, smoothness: jax.Array) -> jax.Array:

@@ -17,14 +17,20 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import safe_divisor
-from dro_optax._common.checks import check_number
+from dro_optax._common.checks import check_scalar
 from dro_optax.steps.engine.averages import blend, newest_weight
-from dro_optax.steps.engine.batch_step import Rule
+from dro_optax.steps.engine.batch_step import Rule, Sizes
 from dro_optax.steps.engine.transformation import Radius, robust_step
 from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
 
 Pair = tuple[jax.Array, jax.Array]
+
+# How far the running mean may lie above the recent norm. At 1.3, a regression whose gradients
+# keep shrinking ends a fifth above Muon's loss.
+_MOST_LAG = 1.1
+# Under a cap, the most that one norm counts for, in running means.
+_MOST_SPIKE = 2.0
 
 
 def scale_by_wasserstein(
@@ -47,8 +53,8 @@ def scale_by_wasserstein(
         >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
         [2.0, 2.0]
     """
-    check_number("p", p, above=1)
-    check_number("kappa", kappa, above=0)
+    check_scalar("p", p, above=1)
+    check_scalar("kappa", kappa, above=0)
     rule = Partial(_wasserstein_length, p, kappa)
     return robust_step(
         rule, momentum=momentum, nesterov=nesterov, norm=norm, layout=layout, joint=joint
@@ -80,7 +86,7 @@ def scale_by_shrinkage(
         >>> tx.update(gradient, tx.init(gradient))[0].diagonal().tolist()
         [3.0, 3.0]
     """
-    check_number("smoothness", smoothness, above=0)
+    check_scalar("smoothness", smoothness, above=0)
     return robust_step(
         Partial(_shrinkage_length, smoothness),
         radius=radius,
@@ -105,6 +111,10 @@ def scale_by_running_norm(
     joint: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The step max(0, s − C)/(running mean of s)·O, which does not depend on the loss's scale.
+
+    The mean counts for at most 1.1 times the larger of the last two norms, so a fall in the
+    gradients' scale does not shorten the steps for long. A gradient that is exactly zero leaves
+    the mean as it is, so a matrix that is no longer used comes to rest as its momentum fades.
 
     Args:
         decay: Of the debiased running mean, which includes the present s.
@@ -132,10 +142,10 @@ def scale_by_running_norm(
 
 
 def running_norm_rule(decay: ArrayLike, p: ArrayLike, max_length: ArrayLike | None) -> Rule:
-    check_number("decay", decay, at_least=0, below=1)
-    check_number("p", p, above=1)
+    check_scalar("decay", decay, at_least=0, below=1)
+    check_scalar("p", p, above=1)
     if max_length is not None:
-        check_number("max_length", max_length, above=0)
+        check_scalar("max_length", max_length, above=0)
     return Partial(_running_norm_length, decay, p, max_length)
 
 
@@ -145,31 +155,36 @@ def _like(size: jax.Array, *options: ArrayLike) -> list[jax.Array]:
 
 
 def _wasserstein_length(
-    p: ArrayLike, kappa: ArrayLike, size: jax.Array, _: jax.Array, running: jax.Array, __: jax.Array
+    p: ArrayLike, kappa: ArrayLike, sizes: Sizes, running: jax.Array, _: jax.Array
 ) -> Pair:
-    p, kappa = _like(size, p, kappa)
-    return (size / kappa) ** (p - 1), running
+    p, kappa = _like(sizes.norm, p, kappa)
+    return (sizes.norm / kappa) ** (p - 1), running
 
 
 def _shrinkage_length(
-    smoothness: ArrayLike, size: jax.Array, radius: jax.Array, running: jax.Array, _: jax.Array
+    smoothness: ArrayLike, sizes: Sizes, running: jax.Array, _: jax.Array
 ) -> Pair:
-    (smoothness,) = _like(size, smoothness)
-    return jnp.maximum(size - radius, 0) / (2 * smoothness), running
+    (smoothness,) = _like(sizes.norm, smoothness)
+    return jnp.maximum(sizes.norm - sizes.radius, 0) / (2 * smoothness), running
 
 
 def _running_norm_length(
     decay: ArrayLike,
     p: ArrayLike,
     max_length: ArrayLike | None,
-    size: jax.Array,
-    radius: jax.Array,
+    sizes: Sizes,
     running: jax.Array,
     step: jax.Array,
 ) -> Pair:
+    size, radius, recent = sizes
     p, cap = _like(size, p, jnp.inf if max_length is None else max_length)
-    counted = jnp.where((running > 0) & (cap < jnp.inf), jnp.minimum(size, 2 * running), size)
-    running = blend(running, counted, newest_weight(decay, step))
-    return jnp.minimum(
-        (jnp.maximum(size - radius, 0) / safe_divisor(running)) ** (p - 1), cap
-    ), running
+    is_capped, is_idle = cap < jnp.inf, recent == 0
+    counted = jnp.where(is_capped, jnp.minimum(size, _MOST_SPIKE * running), size)
+    # A matrix that was frozen until now starts its mean at its first norm.
+    mean = jnp.where(running == 0, size, blend(running, counted, newest_weight(decay, step)))
+    mean = jnp.where(is_idle, running, mean)
+    # A joint `recent` leaves out the idle matrices, and so can be less than `size`.
+    bounded = jnp.where(is_idle, mean, jnp.minimum(mean, _MOST_LAG * jnp.maximum(recent, size)))
+    length = (jnp.maximum(size - radius, 0) / safe_divisor(bounded)) ** (p - 1)
+    # Kept with no cap, the bound would turn a dip in a noisy norm into a long step after it.
+    return jnp.minimum(length, cap), jnp.where(is_capped, bounded, mean)

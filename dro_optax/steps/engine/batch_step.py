@@ -14,8 +14,17 @@ from dro_optax.steps.engine.state import Statistics
 from dro_optax.steps.norms import Norm
 from dro_optax.steps.radius import Observation, RadiusEstimator
 
-Rule = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-"""(norm, radius, running norm, step) -> (length, running norm), as a `jax.tree_util.Partial`."""
+
+class Sizes(NamedTuple):
+    """What a rule chooses a length from, for each matrix or summed over all of them."""
+
+    norm: jax.Array
+    radius: jax.Array
+    recent_norm: jax.Array  # The larger of this norm and the last; zero if the gradient is zero.
+
+
+Rule = Callable[[Sizes, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+"""(sizes, running norm, step) -> (length, running norm), as a `jax.tree_util.Partial`."""
 
 
 class Matrices(NamedTuple):
@@ -75,19 +84,20 @@ class Step:
             radius = jnp.full_like(size, self.radius)
         if average is not None:
             average = new.astype(average.dtype)
-        statistics = statistics._replace(norm=size, radius=radius)
+        # Until `apply_length` sets the length, its field carries the recent norm.
+        recent = jnp.where(jnp.any(values != 0, (1, 2)), jnp.maximum(size, statistics.norm), 0)
+        statistics = statistics._replace(norm=size, radius=radius, length=recent)
         return Matrices(direction, average, statistics.pack())
 
     def apply_length(self, matrices: Matrices, factor: float, totals: Any = None) -> Matrices:
-        """Gives the directions their length, from their own norm and radius or from `totals`."""
+        """Gives the directions their length, from their own `Sizes` or from `totals`."""
         direction, average, packed = matrices
         statistics = Statistics.unpack(packed)
-        size, radius = (
-            x.astype(packed.dtype) for x in totals or (statistics.norm, statistics.radius)
-        )
+        own = statistics.norm, statistics.radius, statistics.length
+        sizes = Sizes(*(x.astype(packed.dtype) for x in totals or own))
         length, running = (
             jnp.broadcast_to(x, statistics.norm.shape).astype(packed.dtype)
-            for x in self.rule(size, radius, statistics.running_norm, self.number)
+            for x in self.rule(sizes, statistics.running_norm, self.number)
         )
         gain = factor * jnp.asarray(self.gain, length.dtype)
         values = times(gain * length, widen(direction))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from dro_optax.linalg.batches import batch_limit, map_list, map_stack
 from dro_optax.linalg.meshes import keeping_sharding
-from dro_optax.steps.engine.batch_step import Matrices, Step
+from dro_optax.steps.engine.batch_step import Matrices, Sizes, Step
 from dro_optax.steps.engine.state import Statistics
 from dro_optax.steps.layout.view import View
 from dro_optax.steps.radius import MicrobatchNoise, RadiusEstimator
@@ -60,7 +60,7 @@ def _update_leaves(
         stacks = each(lambda batch, rows, _: step.direction_and_norm(batch, rows))
         sums = Statistics.total([stack.statistics for stack in stacks])
         radius = sums.radius if isinstance(step.radius, RadiusEstimator) else step.radius
-        totals = sums.norm, jnp.asarray(radius, sums.norm.dtype)
+        totals = Sizes(sums.norm, jnp.asarray(radius, sums.norm.dtype), sums.length)
         stacks = each(lambda batch, _, factor: step.apply_length(batch, factor, totals))
     else:
         stacks = each(
