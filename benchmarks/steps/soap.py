@@ -15,7 +15,7 @@ class Moments(NamedTuple):
 
 
 def soap(learning_rate, b1, weight_decay, b2=0.99, every=10):
-    """For a tree of matrices and convolutions. The bases are exact, and fresh in the first steps."""
+    """For a tree of matrices and convolutions. The bases are exact, and new at steps 1 to 5."""
 
     def fresh(param):
         zeros = jnp.zeros_like(param).reshape(-1, param.shape[-1])

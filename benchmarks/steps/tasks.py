@@ -12,7 +12,6 @@ from flax import linen as nn
 
 from benchmarks.datasets import bible_characters, fashion_mnist
 
-
 dense = functools.partial(nn.Dense, use_bias=False)
 
 
@@ -95,11 +94,13 @@ def clothes():
     return (images[:50_000], labels[:50_000]), (images[50_000:], labels[50_000:])
 
 
-TASKS = {
+TEXT_TASKS = {
     "width 48, batch 32": Task(Transformer(48), text, 32, 500),
     "width 48, batch 96": Task(Transformer(48), text, 96, 500),
     "width 96, batch 32": Task(Transformer(96), text, 32, 500),
     "width 48, 2,000 steps": Task(Transformer(48), text, 32, 2000),
+}
+IMAGE_TASKS = {
     "MLP, batch 32": Task(Perceptron(), clothes, 32, 1000),
     "MLP, batch 512": Task(Perceptron(), clothes, 512, 300),
     "CNN, batch 32": Task(ConvNet(), clothes, 32, 600),
@@ -124,15 +125,16 @@ def mislabelled_clothes():
 
 
 HARD_TASKS = {
-    "constant rate": TASKS["MLP, batch 512"]._replace(decays=False, steps=600),
-    "heavy-tailed gradients": TASKS["MLP, batch 32"]._replace(spoil=heavy_tailed_noise),
-    "label noise": TASKS["MLP, batch 32"]._replace(data=mislabelled_clothes),
+    "constant rate": IMAGE_TASKS["MLP, batch 512"]._replace(decays=False, steps=600),
+    "heavy-tailed gradients": IMAGE_TASKS["MLP, batch 32"]._replace(spoil=heavy_tailed_noise),
+    "label noise": IMAGE_TASKS["MLP, batch 32"]._replace(data=mislabelled_clothes),
 }
 
-SPLIT_TASK = TASKS["MLP, batch 512"]._replace(spoil=heavy_tailed_noise, microbatches=2)
-
-# Two 768 × 768 matrices and 64 rows: the optimizer takes most of each step.
-WIDE_TASK = Task(Perceptron(768), clothes, 64, 30)
+SPLIT_TASKS = {
+    "heavy-tailed microbatches": IMAGE_TASKS["MLP, batch 512"]._replace(
+        spoil=heavy_tailed_noise, microbatches=2
+    )
+}
 
 
 def cross_entropy(model, params, inputs, labels):

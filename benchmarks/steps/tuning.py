@@ -12,8 +12,10 @@ import optax
 import dro_optax as dro
 from benchmarks.steps.soap import soap
 from benchmarks.steps.speed import muon
-from benchmarks.steps.tasks import Task, trainer
+from benchmarks.steps.tasks import HARD_TASKS, IMAGE_TASKS, SPLIT_TASKS, TEXT_TASKS, trainer
 
+FOLDER = Path("build/training")
+TASKS = TEXT_TASKS | IMAGE_TASKS | HARD_TASKS | SPLIT_TASKS
 TUNING_SEED = 0
 FINAL_SEEDS = (3, 4, 5)
 # A sweep that gains less than this share of the loss is the last. Seeds differ by more.
@@ -82,13 +84,25 @@ OPTIMIZERS = {
     "shrinkage, MicrobatchNoise": rule(dro.scale_by_shrinkage, dro.MicrobatchNoise(0.5), 0.5),
 }
 
+# Where Muon's search starts, and how many steps of the rate from Muon's best the others' do.
+MUON_STARTS = dict.fromkeys(TEXT_TASKS, Setting(2, 0, 0, 0)) | {
+    "width 48, 2,000 steps": Setting(1, -1, -1, 0)
+}
+RATE_OFFSETS = {
+    "AdamW": -6,
+    "SOAP": -4,
+    "wasserstein": 4,
+    "shrinkage, GradientNoise": 6,
+    "shrinkage, MicrobatchNoise": 6,
+}
+
 
 class Runs:
-    """The validation losses of one optimizer on one task, kept in a folder as they come."""
+    """The validation losses of one optimizer on one task, kept in `FOLDER` as they come."""
 
-    def __init__(self, folder: Path, task_name: str, task: Task, optimizer: str):
-        self.task, self.optimizer = task, optimizer
-        self.path = folder / f"{task_name}; {optimizer}.json"
+    def __init__(self, task_name: str, optimizer: str):
+        self.task, self.optimizer = TASKS[task_name], optimizer
+        self.path = FOLDER / f"{task_name}; {optimizer}.json"
         self.losses = json.loads(self.path.read_text()) if self.path.exists() else {}
 
     @functools.cached_property
@@ -101,6 +115,7 @@ class Runs:
         key = " ".join(map(str, (*setting, seed, steps)))
         if key not in self.losses:
             self.losses[key] = self.train(seed, steps, **setting.options())
+            FOLDER.mkdir(parents=True, exist_ok=True)
             self.path.write_text(json.dumps(self.losses))
         return self.losses[key]
 
@@ -117,3 +132,15 @@ class Runs:
                         setting = setting.moved(axis, way)
             if self.loss(setting) >= (1 - LEAST_GAIN) * before:
                 return setting
+
+
+runs = functools.lru_cache(maxsize=4)(Runs)  # Each holds a compiled program.
+
+
+def tuned(task_name: str, optimizer: str) -> Setting:
+    """The search's result. Muon starts from a guess, and every other optimizer from Muon's best."""
+    if optimizer == "Muon":
+        start = MUON_STARTS.get(task_name, Setting(-1, -2, 0, 0))
+    else:
+        start = tuned(task_name, "Muon").moved("rate", RATE_OFFSETS.get(optimizer, 0))
+    return runs(task_name, optimizer).tune(start)
