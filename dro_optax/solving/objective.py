@@ -21,7 +21,7 @@ from dro_optax.losses.batch.inputs import as_floats, join_lists
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.kernels.separable import Gaussian
 from dro_optax.losses.reweighting import kl
-from dro_optax.losses.search.growth import critical_temperature, is_finite
+from dro_optax.losses.search.gradient_search import critical_temperature, is_finite
 from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
 from dro_optax.losses.sinkhorn.estimators.estimator import check_estimator
 from dro_optax.losses.sinkhorn.estimators.sampling import Estimator

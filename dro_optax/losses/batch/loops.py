@@ -35,18 +35,39 @@ def _trace(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable
     return traced, list(program.consts)
 
 
-def repeat(step: Callable[[Array, PyTree], PyTree], count: int, state: PyTree) -> PyTree:
-    """`lax.fori_loop`, as a constant. An eager call does not compile its new closure every time."""
+def repeat(
+    step: Callable[[Array, PyTree], PyTree],
+    count: int,
+    state: PyTree,
+    until: Callable[[PyTree], Array] | None = None,
+) -> PyTree:
+    """`lax.fori_loop`, as a constant. An eager call does not compile its new closure every time.
+
+    `until(state)` tells when further steps would change nothing. Under `shard_map` they are still
+    taken, since a loss may hold collectives that every device must reach.
+    """
     indices = np.arange(count, dtype=np.int32)
     state = _typed_like_result(functools.partial(step, jnp.int32(0)), lax.stop_gradient(state))
     # With the closure held constant too, an outer `grad` has no loop to differentiate.
     traced, closure = _trace(step, indices[0], state)
     closure = [lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a for a in closure]
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+    if not is_traced((state, closure)):
+        for index in indices:
+            if until is not None and until(state):
+                break
+            state = traced(closure, index, state)
+        return state
+    if until is None or is_in_shard_map():
         return lax.scan(lambda state, i: (traced(closure, i, state), None), state, indices)[0]
-    for index in indices:
-        state = traced(closure, index, state)
-    return state
+    return lax.while_loop(
+        lambda carry: (carry[0] < count) & ~until(carry[1]),
+        lambda carry: (carry[0] + 1, traced(closure, *carry)),
+        (indices[0], state),
+    )[1]
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _with_auto_closure(function: Callable[[PyTree], Array], example: PyTree) -> Callable:
@@ -63,13 +84,13 @@ def repeat_while(
 
 
 def map_rows(
-    function: Callable[[PyTree], Array],
+    function: Callable[[PyTree], PyTree],
     rows: PyTree,
     *,
     count: int,
     width: int,
     chunk_size: int | None,
-) -> Array:
+) -> PyTree:
     """`function(rows)` in chunks, which the backward pass recomputes.
 
     Each row stands for `count` points of `width` numbers. A chunk takes the same stretch from
@@ -93,10 +114,13 @@ def map_rows(
         leaf = leaf.reshape(blocks, chunks, stretch, *shape).swapaxes(0, 1)
         return leaf.reshape(chunks, blocks * stretch, *shape)
 
+    def join(leaf: Array) -> Array:
+        shape = leaf.shape[2:]
+        leaf = leaf.reshape(chunks, blocks, stretch, *shape).swapaxes(0, 1)
+        return leaf.reshape(blocks, -1, *shape)[:, :length].reshape(size, *shape)
+
     rows = jax.tree.map(split, rows)
     if count_devices(rows) > 1:
         function = _with_auto_closure(function, take_rows(rows, 0))
     results = lax.map(jax.checkpoint(function, prevent_cse=False), rows)
-    shape = results.shape[2:]
-    results = results.reshape(chunks, blocks, stretch, *shape).swapaxes(0, 1)
-    return results.reshape(blocks, -1, *shape)[:, :length].reshape(size, *shape)
+    return jax.tree.map(join, results)

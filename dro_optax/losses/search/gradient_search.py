@@ -7,18 +7,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from dro_optax._common.arrays import length_and_direction
-from dro_optax.losses.batch.loops import repeat
 from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.dual import Dual, gaussian_temperature
+from dro_optax.losses.search.ascent import Ascent, Probe, ascend, evaluator, start_ascent, unit
+from dro_optax.losses.search.growth import RATE_ROUNDING, growth
 from dro_optax.losses.search.noise import Draws, components, expand
 from dro_optax.losses.search.perturbed_loss import PerturbedLoss
 
 _PAIRS = 2
+_GROWTH_STEPS = 12
 
 
 class Search(NamedTuple):
     direction: Array  # [rows, width]
-    evidence: Array  # [rows], the length of the summed unit gradients; zero until one is seen
+    evidence: Array  # [rows], the sum of the gradients' lengths; zero until one is seen
     slope: Array  # [rows], the first seen
     shift: Array  # [rows], how far the row would move if its loss were linear
 
@@ -29,10 +31,27 @@ def draws_to_search(steps: int) -> int:
 
 
 def search(perturbed: PerturbedLoss, noise: Draws, rows: Rows, dual: Dual, steps: int) -> Search:
-    def climb(step: Array, found: Search) -> Search:
-        return _advance(found, perturbed.slopes(*_draws(noise, found, step)), rows, dual)
+    def probe(step: Array, ascent: Ascent) -> Probe:
+        found = Search(unit(ascent.aim), *ascent.notes)
+        return _observe(found, perturbed.slopes(*_draws(noise, found, step)), rows, dual)
 
-    return repeat(climb, steps, _start(noise, rows))
+    ascent = ascend(probe, _start(noise, rows), steps)
+    return Search(unit(ascent.aim), *ascent.notes)
+
+
+def critical_temperature(perturbed: PerturbedLoss, start: Array) -> Array:
+    """The loss's greatest curvature far out in the noise. Below it, the true dual is infinite.
+
+    It is itself infinite if the loss grows faster than a quadratic there. The search for
+    that curvature begins along the directions `start`.
+    """
+    evaluate = evaluator(lambda noise: perturbed.losses(Draws(noise)), start[:, None])
+    return 2 * growth(evaluate, start, perturbed.batch.rows, 2, _GROWTH_STEPS).rate
+
+
+def is_finite(critical: Array, temperature: Array, is_solved: bool) -> Array:
+    """A solved temperature can always rise to a finite critical one; a fixed one cannot."""
+    return (critical <= RATE_ROUNDING * temperature) | (is_solved & (critical < jnp.inf))
 
 
 @jax.jit
@@ -43,9 +62,9 @@ def borrow_direction(direction: Array, evidence: Array, rows: Rows) -> Array:
 
 
 @jax.jit
-def _start(noise: Draws, rows: Rows) -> Search:
+def _start(noise: Draws, rows: Rows) -> Ascent:
     random, zeros = expand(noise.columns(0, 1), rows.weights)[:, 0], jnp.zeros_like(rows.weights)
-    return Search(random / jnp.linalg.norm(random, axis=-1, keepdims=True), zeros, zeros, zeros)
+    return start_ascent(random, (zeros, zeros, zeros))
 
 
 @jax.jit
@@ -66,12 +85,9 @@ def _draws(noise: Draws, found: Search, step: Array) -> tuple[Draws, Array]:
 
 
 @jax.jit
-def _advance(found: Search, gradient: Array, rows: Rows, dual: Dual) -> Search:
-    slope, heading = length_and_direction(gradient)
-    # Older gradients count for less, so that opposite ones on one line never cancel.
-    total = 0.7 * found.evidence[:, None] * found.direction + heading
-    evidence = jnp.linalg.norm(total, axis=-1, keepdims=True)
-    direction = jnp.where(evidence > 0, total / evidence, found.direction)
+def _observe(found: Search, gradient: Array, rows: Rows, dual: Dual) -> Probe:
+    slope, is_first = length_and_direction(gradient)[0], found.evidence == 0
+    evidence = found.evidence + slope
     # Far out, a curved loss is steep; only the first slope, at the row, predicts the shift.
     slope = jnp.where(rows.max(found.slope) > 0, found.slope, slope)
     typical = gaussian_temperature(slope, rows, jnp.full((), 0.5, slope.dtype))
@@ -79,4 +95,6 @@ def _advance(found: Search, gradient: Array, rows: Rows, dual: Dual) -> Search:
         shift = jnp.sqrt(2 * dual.budget) * jnp.where(slope > typical, slope / typical, 1)
     else:
         shift = jnp.where(typical > 0, jnp.maximum(slope, typical) / dual.temperature, 0)
-    return Search(direction, evidence[:, 0], slope, jnp.minimum(shift, 1e6))
+    # The gradients are noisy, so all after the first are averaged in by ever shorter strides.
+    position = jnp.where(is_first[:, None], 0, found.direction)
+    return Probe(position, gradient, is_first, (evidence, slope, jnp.minimum(shift, 1e6)))

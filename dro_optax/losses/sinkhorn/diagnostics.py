@@ -21,7 +21,7 @@ from dro_optax.losses.dual import (
     estimate_at,
     tilt,
 )
-from dro_optax.losses.search.growth import critical_temperature, is_finite
+from dro_optax.losses.search.gradient_search import critical_temperature, is_finite
 from dro_optax.losses.search.noise import random_directions
 from dro_optax.losses.search.perturbed_loss import PerturbedLoss
 from dro_optax.losses.sinkhorn.estimators.estimator import Estimator
