@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree
-from dro_optax._common.checks import check_number
+from dro_optax._common.checks import check_scalar
 from dro_optax.losses.batch.batch import BatchLoss, LossFn, make_batch_loss
 from dro_optax.losses.batch.explicit_meshes import on_any_mesh
 from dro_optax.losses.batch.inputs import as_key
@@ -19,7 +18,6 @@ from dro_optax.losses.batch.rows import AxisName
 from dro_optax.losses.pytree_dataclass import PytreeDataclass, match_columns
 
 Result = TypeVar("Result")
-ONLINE_RATE = 0.01
 
 
 class RiskInfo(NamedTuple):
@@ -99,7 +97,7 @@ class AmbiguitySet(PytreeDataclass, abc.ABC):
         return ()
 
     def evaluate_online(
-        self, state: PyTree, loss: BatchLoss, key: Array, rate: ArrayLike = ONLINE_RATE
+        self, state: PyTree, loss: BatchLoss, key: Array, rate: ArrayLike | None = None
     ) -> tuple[Array, PyTree]:
         """A minibatch's estimate of the whole population's risk, and the next state."""
         return self.evaluate(loss, key)[0], state
@@ -118,11 +116,10 @@ def check_size(name: str, radius: ArrayLike | None, multiplier: ArrayLike | None
             f"in solve(..., ambiguity=dro.{name}radius=0.1)) or cross_validate(..., "
             f"candidates=[dro.{name}radius=r) for r in radii])."
         )
-    for label, value in (("radius", radius), ("multiplier", multiplier)):
-        if value is not None:
-            check_number(label, value, at_least=0, below=math.inf if label == "radius" else None)
-            if np.shape(value):
-                raise ValueError(f"{label} must be one number, got {value}; use jax.vmap.")
+    if radius is not None:
+        check_scalar("radius", radius, at_least=0, below=math.inf)
+    if multiplier is not None:
+        check_scalar("multiplier", multiplier, at_least=0)
 
 
 def check_ambiguity(ambiguity: AmbiguitySet) -> None:

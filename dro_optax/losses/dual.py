@@ -11,11 +11,11 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from dro_optax.losses.batch.inputs import as_scalar
-from dro_optax.losses.batch.loops import repeat_while
 from dro_optax.losses.batch.rows import Rows
+from dro_optax.losses.root_finding import by_grids, by_newton
 
-_MAX_NEWTON_STEPS = 64
-_LONGEST_LOG_STEP = 4.0
+# Up to this many samples, a grid's extra arithmetic costs an accelerator less than a loop's waits.
+_MOST_SAMPLES_FOR_GRIDS = 2**20
 
 
 class WeightedSamples(NamedTuple):
@@ -114,7 +114,7 @@ def _tilt(
     log_mean = peak + jnp.where(total > 0.5, jnp.log1p(jnp.maximum(deficit, -0.75)), jnp.log(total))
 
     probabilities = terms / total
-    mean_score = (probabilities * scores).sum(-1, keepdims=True)
+    mean_score = (terms * scores).sum(-1, keepdims=True) / total
     value = jnp.where(top == jnp.inf, top, top + unit * (relative * log_mean))
     variance = (probabilities * (scores - mean_score) ** 2).sum(-1)
     return Tilt(value[:, 0], probabilities, (mean_score - log_mean)[:, 0], variance)
@@ -128,10 +128,7 @@ def solve_temperature(
     start: Array,
     bounds: tuple[ArrayLike, ArrayLike] = (0.0, jnp.inf),
 ) -> Array:
-    """The T within `bounds` at which the divergences of independent `parts` add up to the budget.
-
-    Newton's method on log divergence against log T, kept inside a shrinking bracket.
-    """
+    """The T within `bounds` at which the divergences of independent `parts` sum to the budget."""
     parts, rows, budget, start, bounds = stop_gradient((parts, rows, budget, start, bounds))
     eps = jnp.finfo(rows.weights.dtype).eps
     prepared = [(part, *_gaps(part)) for part in parts]
@@ -140,33 +137,15 @@ def solve_temperature(
     coldest = 2 * jnp.log(eps)
     low, high = (jnp.clip(jnp.log(bound / unit), coldest, -coldest) for bound in bounds)
 
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        log_t, low, high, last_step, count = state
+    def divergence(log_t: Array) -> tuple[Array, Array]:
         tilts = [_tilt(*each, unit * jnp.exp(log_t)) for each in prepared]
-        divergence = rows.mean(reduce(jnp.add, (each.divergence for each in tilts)))
-        variance = rows.mean(reduce(jnp.add, (each.variance for each in tilts)))
-        too_cold = divergence > budget
-        low, high = jnp.where(too_cold, log_t, low), jnp.where(too_cold, high, log_t)
-        miss = jnp.log(divergence / budget)
-        step = miss * divergence / variance
-        step = jnp.where(jnp.isnan(step), -jnp.inf, step)
-        newton = log_t + jnp.clip(step, -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP)
-        is_cycling = (step * last_step < 0) & (jnp.abs(step) > 0.7 * jnp.abs(last_step))
-        is_inside = (low <= newton) & (newton <= high) & ~is_cycling
-        following = jnp.where(is_inside, newton, (low + high) / 2)
-        # Newton's method squares the miss, so there is no need to check a step from this close.
-        is_last = is_inside & (jnp.abs(miss) < 10 * eps**0.5) & (jnp.abs(step) < 10 * eps**0.5)
-        return following, low, high, jnp.where(is_last, 0, following - log_t), count + 1
+        total = rows.mean(reduce(jnp.add, (each.divergence for each in tilts)))
+        return total, rows.mean(reduce(jnp.add, (each.variance for each in tilts)))
 
-    def is_moving(state: tuple[Array, ...]) -> Array:
-        return (jnp.abs(state[3]) > 100 * eps) & (state[4] < _MAX_NEWTON_STEPS)
-
-    # Such a small divergence drowns in rounding, but there `start` is already accurate.
-    is_tiny = budget < 100 * eps**1.5
     log_start = jnp.clip(jnp.log(jnp.where(start > 0, start, unit) / unit), low, high)
-    first_step = jnp.where(is_tiny, 0, jnp.inf).astype(rows.weights.dtype)
-    state: tuple[Array, ...] = log_start, low, high, first_step, jnp.array(0)
-    log_t = repeat_while(is_moving, improve, state)[0]
+    is_small = sum(part.losses.size for part in parts) <= _MOST_SAMPLES_FOR_GRIDS
+    find_root = by_grids if is_small and jax.default_backend() != "cpu" else by_newton
+    log_t = find_root(divergence, budget, log_start, low, high)
     temperature = jnp.where(log_t < coldest + 1, 0, unit * jnp.exp(log_t))
     return jnp.where(budget == 0, jnp.inf, temperature)
 
@@ -195,6 +174,11 @@ def find_temperature(samples: WeightedSamples, rows: Rows, dual: Dual) -> Array:
 def budget_price(budget: Array, temperature: Array) -> Array:
     """T·η, where an infinite T buys an empty budget for nothing."""
     return jnp.where((budget == 0) & jnp.isinf(temperature), 0, temperature) * budget
+
+
+def no_lower_than(mean: Array, value: Array) -> Array:
+    """Rounding must not put a worst case below the average case."""
+    return value + stop_gradient(jnp.where(value < mean, mean - value, 0))
 
 
 @jax.jit

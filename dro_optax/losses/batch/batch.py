@@ -15,9 +15,9 @@ from dro_optax._common.arrays import PyTree, per_row
 from dro_optax.losses.batch.inputs import (
     as_arrays,
     as_floats,
+    as_groups,
     as_masses,
     check_chunk_size,
-    join_lists,
 )
 from dro_optax.losses.batch.loops import map_rows
 from dro_optax.losses.batch.rows import AxisName, Rows
@@ -197,7 +197,8 @@ def make_batch_loss(
     axis_name: AxisName = None,
 ) -> BatchLoss:
     check_chunk_size(chunk_size)
-    batch, ids = make_batch(x, y, where, weights, axis_name), join_lists(groups)
+    batch = make_batch(x, y, where, weights, axis_name)
+    ids = as_groups((batch.size,), groups, where, weights)
     matrix = None if linear is None else as_floats(linear).astype(batch.dtype)
     if matrix is not None and matrix.shape[:1] != (batch.width,):
         raise ValueError(f"linear must have {batch.width} rows, one per feature: {matrix.shape}.")

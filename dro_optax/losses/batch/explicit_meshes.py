@@ -42,11 +42,12 @@ def _move(tree: PyTree, mesh: AbstractMesh, row_axes: Any = None) -> PyTree:
     return jax.tree.map(move, tree)
 
 
-def on_any_mesh(batch_argument: str) -> Callable[[Function], Function]:
+def on_any_mesh(batch_argument: str, split_results: bool = True) -> Callable[[Function], Function]:
     """Runs a loss with Explicit axes made Auto, so that it is free to reshape and index.
 
     The user's functions close over explicitly sharded parameters, so they run with the axes
-    Explicit again. Their inputs, and our results, have their rows split like `batch_argument`.
+    Explicit again. Their inputs have their rows split like `batch_argument`, and so have our
+    results if `split_results`.
     """
 
     def decorate(function: Function) -> Function:
@@ -80,7 +81,7 @@ def on_any_mesh(batch_argument: str) -> Callable[[Function], Function]:
                     )
                     results = function(*args, **kwargs)
                 with jax.sharding.use_abstract_mesh(explicit):
-                    return _move(results, explicit, row_axes)
+                    return _move(results, explicit, row_axes if split_results else None)
 
             # Only `jit` can tell which devices are meant where no mesh has been set.
             return jax.jit(run)({i: leaf for i, leaf in enumerate(leaves) if mesh_of(leaf)})

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from dro_optax._common.arrays import PyTree, per_row
+from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
 
 MAX_SAMPLES = 2**20
@@ -110,24 +110,51 @@ def as_scalar(name: str, value: ArrayLike, dtype: Any, **bounds: float) -> Array
     return _nan_if_negative(scalar) if isinstance(value, jax.core.Tracer) else scalar
 
 
+def _along_leading_axes(name: str, value: Any, shape: tuple[int, ...], least_rows: int) -> Any:
+    """Gives an array for the leading axes of `shape` the trailing axes that it lacks."""
+    padded = np.shape(value) + (1,) * (len(shape) - np.ndim(value))
+    fits = len(padded) == len(shape) and all(
+        a in (1, b) for a, b in zip(padded, shape, strict=True)
+    )
+    if not fits or padded[0] < least_rows:
+        shapes = " or ".join(map(str, dict.fromkeys([shape[:1], shape])))
+        raise ValueError(f"{name} must have shape {shapes}, got {np.shape(value)}.")
+    return (value if isinstance(value, Array) else np.asarray(value)).reshape(padded)
+
+
 def as_masses(
     shape: tuple[int, ...], where: ArrayLike | None, weights: ArrayLike | None, dtype: Any
 ) -> Array:
-    """The mass of each entry: its row's weight, or zero under the mask."""
+    """The mass of each entry: its weight, or zero under the mask."""
     masses = jnp.ones(shape, dtype)
     if weights is not None:
         weights = join_lists(weights)
-        if np.shape(weights) != shape[:1]:
-            raise ValueError(f"weights must have shape {shape[:1]}, got {np.shape(weights)}.")
+        shaped = _along_leading_axes("weights", weights, shape, shape[0])
         check_number("weights", weights, at_least=0, below=math.inf)
-        masses *= per_row(_nan_if_negative(jnp.asarray(weights).astype(dtype)), masses)
+        masses *= _nan_if_negative(jnp.asarray(shaped).astype(dtype))
     if where is not None:
-        where = jnp.asarray(join_lists(where)).astype(bool)
-        leading = where.shape + (1,) * (len(shape) - where.ndim)
-        if len(leading) > len(shape) or any(a not in (1, b) for a, b in zip(leading, shape)):  # noqa: B905
-            raise ValueError(f"where must have shape {shape} or {shape[:1]}, got {where.shape}.")
-        masses = jnp.where(where.reshape(leading), masses, 0)
+        mask = _along_leading_axes("where", join_lists(where), shape, least_rows=1)
+        masses = jnp.where(jnp.asarray(mask).astype(bool), masses, 0)
     return masses
+
+
+def as_groups(
+    shape: tuple[int, ...],
+    groups: ArrayLike | None,
+    where: ArrayLike | None,
+    weights: ArrayLike | None,
+) -> Any:
+    """Flat ids, and zero for entries that do not count. Unless traced, NumPy's, to be checked."""
+    if groups is None:
+        return None
+    given = [join_lists(each) for each in (groups, where, weights) if each is not None]
+    xp: Any = jnp if any(isinstance(each, jax.core.Tracer) for each in given) else np
+    ids, *masks = map(xp.asarray, given)
+    ids = _along_leading_axes("groups", ids, shape, shape[0])
+    ids = ids.astype(xp.int32) if ids.dtype.itemsize < 4 else ids
+    for mask in masks:
+        ids = xp.where(_along_leading_axes("where", mask, shape, least_rows=1).astype(bool), ids, 0)
+    return xp.broadcast_to(ids, shape).ravel()
 
 
 def _nan_if_negative(value: Array) -> Array:

@@ -4,14 +4,22 @@ import dataclasses
 
 from jax import Array
 
-from dro_optax.losses.ambiguity import AmbiguitySet, RiskInfo, no_multiplier
-from dro_optax.losses.batch.batch import BatchLoss
+from dro_optax.losses.ambiguity import no_multiplier
+from dro_optax.losses.reweighting.base import Reweighted, Reweighting
+from dro_optax.losses.reweighting.entries import Entries
+from dro_optax.losses.reweighting.state import Step
 
 
 @dataclasses.dataclass(frozen=True)
-class SampleAverage(AmbiguitySet):
+class SampleAverage(Reweighting):
     """No ambiguity: the mean loss on the data."""
 
-    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
-        losses = loss.at_data()
-        return loss.mean(losses), RiskInfo(no_multiplier(losses), losses, loss.weights)
+    def reweight(self, entries: Entries) -> Reweighted:
+        mean = entries.mean(entries.losses)
+        return Reweighted(mean, entries.weights, no_multiplier(mean))
+
+    def initial_duals(self) -> tuple[()]:
+        return ()
+
+    def track(self, duals: tuple[()], entries: Entries, step: Step) -> tuple[Array, tuple[()]]:
+        return entries.mean(entries.losses), ()

@@ -1,0 +1,136 @@
+"""Group DRO: the mixtures of known groups."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from dro_optax._common.arrays import safe_divisor
+from dro_optax.losses.ambiguity import no_multiplier
+from dro_optax.losses.batch.inputs import check_count
+from dro_optax.losses.batch.rows import AxisName
+from dro_optax.losses.reweighting.base import Reweighted, Reweighting, reduce_losses
+from dro_optax.losses.reweighting.entries import Entries
+from dro_optax.losses.reweighting.state import Step, zero
+
+_MOST_GROUPS = 2**24
+_ENTRIES_PER_SUM = 1024  # a scatter adds one by one, so a longer sum would lose digits
+_LEAST_LOG_SHARE = -10.0  # below the leader's; from lower down a group would take long to return
+
+
+class Mixture(NamedTuple):
+    """The online state. The first two are [num_groups]."""
+
+    log_shares: Array  # in the worst case, up to a constant
+    frequencies: Array  # in the data
+    level: Array  # the worst case's recent mean loss
+    distance: Array  # of the losses from it
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups(Reweighting):
+    """All mixtures of the groups that are present. See `group_loss`.
+
+    Args:
+        num_groups: the ids, passed as `groups`, run from 0 to one less than this.
+    """
+
+    num_groups: int
+
+    static_fields = ("num_groups",)
+
+    def __post_init__(self) -> None:
+        check_count("num_groups", self.num_groups, 1, _MOST_GROUPS)
+
+    def _is_id(self, groups: Any) -> Any:
+        return (groups >= 0) & (groups < self.num_groups) & (groups % 1 == 0)
+
+    def check_groups(self, groups: Any) -> None:
+        if groups is None:
+            raise ValueError("Groups needs each row's group: pass groups=.")
+        if isinstance(groups, np.ndarray) and not (is_id := self._is_id(groups)).all():
+            raise ValueError(
+                f"groups must hold integers from 0 to num_groups - 1 = {self.num_groups - 1}, "
+                f"got {groups[~is_id][0]}."
+            )
+
+    def _sum_by_group(self, entries: Entries, gaps: Array) -> tuple[Array, Array, Array, Array]:
+        """The ids, each group's weight and weighted sum of gaps, and one, or NaN for a bad id."""
+        assert entries.groups is not None
+        is_valid = (self._is_id(entries.groups) | (entries.weights == 0)).all()
+        ids = jnp.clip(entries.groups.astype(jnp.int32), 0, self.num_groups - 1)
+        terms = jnp.stack([entries.weights, entries.weights * gaps], 1)
+        bucket_size = max(_ENTRIES_PER_SUM, self.num_groups)
+        masses, sums = jax.ops.segment_sum(terms, ids, self.num_groups, bucket_size=bucket_size).T
+        return ids, masses, sums, jnp.where(is_valid, 1, jnp.nan).astype(gaps.dtype)
+
+    @jax.jit
+    def reweight(self, entries: Entries) -> Reweighted:
+        centre = stop_gradient(entries.mean(entries.losses))
+        ids, masses, sums, validity = self._sum_by_group(entries, entries.losses - centre)
+        means = lax.optimization_barrier(sums / safe_divisor(masses))
+        is_worst = (masses > 0) & (means == means.max(where=masses > 0, initial=-jnp.inf))
+        shares = validity * is_worst.astype(means.dtype) / is_worst.sum(dtype=means.dtype)
+        worst = entries.weights * (shares / safe_divisor(masses))[ids]
+        return Reweighted(centre + jnp.sum(shares * means), worst, no_multiplier(means))
+
+    def initial_duals(self) -> Mixture:
+        return Mixture(*(jnp.zeros(self.num_groups, float) for _ in range(2)), zero(), zero())
+
+    @jax.jit
+    def track(self, duals: Mixture, entries: Entries, step: Step) -> tuple[Array, Mixture]:
+        level = jnp.where(step.is_first, stop_gradient(entries.mean(entries.losses)), duals.level)
+        gaps, is_known = entries.losses - level, duals.frequencies > 0
+        _, masses, sums, validity = self._sum_by_group(entries, gaps)
+        odds = jnp.where(is_known, jnp.exp(duals.log_shares), 0)
+        ratios = jnp.where(is_known, odds / safe_divisor(odds.sum() * duals.frequencies), 1)
+        excess = validity * jnp.sum(ratios * sums)
+
+        # Exponentiated gradient ascent, in units of the losses' spread.
+        frequencies = duals.frequencies + step.census_size * (masses - duals.frequencies)
+        distance = duals.distance + step.size * (entries.mean(jnp.abs(gaps)) - duals.distance)
+        ascent = step.size * sums / safe_divisor(frequencies * distance)
+        log_shares = duals.log_shares + jnp.clip(ascent, -1, 1)
+        leader = log_shares.max(where=frequencies > 0, initial=_LEAST_LOG_SHARE - 1)
+        log_shares = jnp.where(
+            frequencies > 0, jnp.maximum(log_shares - leader, _LEAST_LOG_SHARE), 0
+        )
+        gain = step.size / jnp.maximum(step.size * jnp.sum(ratios * masses), 1)
+        return level + excess, Mixture(log_shares, frequencies, level + gain * excess, distance)
+
+
+def group_loss(
+    losses: ArrayLike,
+    groups: ArrayLike,
+    *,
+    num_groups: int,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """The largest of the groups' mean losses. Groups with no weight in the batch are left out.
+
+    Args:
+        losses: an array of any shape.
+        groups: the ids, shaped like `losses` or like its leading axes. An entry that does not count
+            may have any id.
+        num_groups: the ids run from 0 to one less than this.
+        where: like `losses`, or like its leading axes; False for entries to leave out. They may
+            hold NaN.
+        weights: relative weights of the entries, shaped like `losses` or like its leading axes.
+        axis_name: the axis of `shard_map` or `pmap` over which the batch is split.
+
+    Returns:
+        The risk, or zero if no entry counts. Its gradient in `losses` is the worst case's weights.
+
+    Examples:
+        >>> import dro_optax as dro
+        >>> print(dro.group_loss([1.0, 5.0, 4.0], [0, 0, 2], num_groups=3))
+        4.0
+    """
+    return reduce_losses(Groups(num_groups), losses, groups, where, weights, axis_name)
