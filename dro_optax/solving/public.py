@@ -1,15 +1,18 @@
 """The names that `dro_optax` exports from `solving`."""
 
-from dro_optax.solving.balls import KL, SampleAverage, Wasserstein
+from dro_optax.solving.calibration import Calibration, calibrate
+from dro_optax.solving.constraints import Constraint
 from dro_optax.solving.cross_validation import CrossValidation, cross_validate
 from dro_optax.solving.solve import Solution, solve
+from dro_optax.solving.status import Status
 
 __all__ = [
-    "KL",
+    "Calibration",
+    "Constraint",
     "CrossValidation",
-    "SampleAverage",
     "Solution",
-    "Wasserstein",
+    "Status",
+    "calibrate",
     "cross_validate",
     "solve",
 ]

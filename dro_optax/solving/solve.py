@@ -11,44 +11,36 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree
+from dro_optax.losses.ambiguity import AmbiguitySet
 from dro_optax.losses.batch.batch import LossFn
-from dro_optax.losses.batch.inputs import as_key, check_count
 from dro_optax.losses.kernels.kernel import Kernel
-from dro_optax.losses.sinkhorn.estimators.sampling import Estimator
-from dro_optax.losses.sinkhorn.risk import DEFAULT_ESTIMATOR
-from dro_optax.solving import full_batch
-from dro_optax.solving.balls import Ball
-from dro_optax.solving.lbfgs import Point, Status
-from dro_optax.solving.minibatch import MONITORED_ROWS, descend_on_minibatches, evaluate_risk
-from dro_optax.solving.objective import (
-    Ambiguity,
-    Data,
-    Objective,
-    clean_ambiguity,
-    clean_data,
-    clean_params,
-    has_finite_risk,
-    row_sharding,
-    with_fingerprint,
-)
+from dro_optax.losses.sinkhorn.estimators.estimator import Estimator
+from dro_optax.solving.constraints import Constraint
+from dro_optax.solving.inputs import choose_set
+from dro_optax.solving.programs import arithmetic, flatten
 from dro_optax.solving.progress import progress_line
-
-MAX_LBFGS_STEPS = 1000
-_COPIES = 8
-_MAX_EPOCHS, _MAX_MINIBATCH_STEPS = 100, 20_000  # whichever is more
+from dro_optax.solving.status import Status
+from dro_optax.solving.task import Fit, Task
 
 
 class Solution(NamedTuple):
     """The result of `solve`.
 
     Attributes:
-        params: the decision, with the structure of the starting point.
-        value: its risk on fresh samples; inf if the risk is infinite, NaN if the fit diverged.
+        params: the decision, with the structure of the starting point. Its leaves are JAX arrays,
+            or NumPy float64 arrays if rounding them to float32 would spoil the fit.
+        value: its risk on fresh samples; inf if that is infinite, NaN if there is no decision.
         multiplier: λ.
-        converged: whether the value levelled off.
+        converged: whether the decision is feasible and passed the optimality check.
         standard_error: of the value, from the kernel's noise. The data is taken as given.
-        history: the value at the start, and after each L-BFGS step or round of minibatches.
-        message: why the run stopped.
+        history: the value at the start, and after each step or round, with any penalties.
+        message: why the run stopped, what to try, and which constraints conflict.
+        status: the same, as a `Status`.
+        reliable: False if the set's own diagnostics find the value biased, or it is not finite.
+        violation: the most by which any constraint is missed, in its own units.
+        shadow_prices: for each constraint, an array like its result: how fast the value falls as
+            the bound that binds is loosened or, for an equality, raised.
+        conflicts: the places of the constraints that cannot hold together, if there are any.
     """
 
     params: PyTree
@@ -58,40 +50,45 @@ class Solution(NamedTuple):
     standard_error: Array
     history: np.ndarray
     message: str
+    status: Status
+    reliable: bool
+    violation: float
+    shadow_prices: tuple[np.ndarray, ...]
+    conflicts: tuple[int, ...]
 
 
-def _fresh_estimate(
-    risk: Callable[[Array], tuple[Array, Array]], key: Array, copies: int
-) -> tuple[float, float, float]:
-    """The value, its standard error and λ, on keys that the fit has not seen."""
-    seed = np.asarray(jax.random.key_data(key))
-    seeds = np.random.default_rng(seed.ravel()).integers(2**32, size=(copies, *seed.shape))
-    keys = [
-        jax.random.wrap_key_data(s.astype(seed.dtype), impl=jax.random.key_impl(key)) for s in seeds
-    ]
-    values, multipliers = np.array([risk(each) for each in keys], np.float64).T
-    error = values.std(ddof=1) / copies**0.5 if copies > 1 and np.isfinite(values).all() else 0.0
-    return values.mean(), error, np.median(multipliers)
-
-
-def _fit_full_batch(
-    objective: Objective,
-    params: PyTree,
-    key: Array,
-    data: Data,
-    ball: Ambiguity,
-    max_steps: int,
-    show: Callable[[float], None],
-) -> tuple[PyTree, list[float], Status]:
-    def evaluate(_: Sequence[int], positions: np.ndarray) -> list[Point]:
-        trial = full_batch.unflatten(params, positions[0])
-        (value, _multiplier), gradient = full_batch.evaluate(objective, trial, key, data, ball)
-        show(float(value))
-        return [Point(full_batch.flatten(trial), float(value), full_batch.flatten(gradient))]
-
-    descent = full_batch.start_descent(objective, params, data.sample(), ball, max_steps)
-    position, history, status = full_batch.run_descents([descent], evaluate, lanes=1)[0]
-    return full_batch.unflatten(params, position), history, status
+def report(task: Task, fit: Fit) -> Solution:
+    """Evaluates a fit afresh, and warns the caller's caller if it did not converge."""
+    task.check_projection_near(fit)
+    value, error, multiplier, status, is_reliable = task.estimate(fit, is_audited=True)
+    params = (task.shape.unflatten if fit.needs_double else task.to_params)(fit.position)
+    message, violation, prices, conflicts = status.value, 0.0, (), ()
+    if constraints := task.constraints:
+        with arithmetic(task.dtype):
+            limits = constraints.limits()
+            violation = np.abs(limits.excess(limits.linearise(flatten(params))[0])).max()
+        prices = constraints.shadow_prices(fit.multipliers)
+        conflicts = tuple(np.unique(constraints.owners[fit.conflict]).tolist())
+        if conflicts:
+            message += f". At fault: {constraints.describe(fit.conflict)}"
+            message += "; within the set of project" if task.project else ""
+    if status is not Status.CONVERGED and not (task.steps and status is Status.OUT_OF_STEPS):
+        warnings.warn(f"solve did not converge: {message}.", RuntimeWarning, stacklevel=3)
+    value, multiplier, error = jax.device_put(list(np.array([value, multiplier, error])))
+    return Solution(
+        params=params,
+        value=value,
+        multiplier=multiplier,
+        converged=status is Status.CONVERGED,
+        standard_error=error,
+        history=np.array(fit.history),
+        message=message,
+        status=status,
+        reliable=is_reliable,
+        violation=float(violation),
+        shadow_prices=prices,
+        conflicts=conflicts,
+    )
 
 
 def solve(
@@ -101,12 +98,15 @@ def solve(
     x: PyTree,
     y: PyTree = None,
     *,
-    kernel: Ball,
-    radius: ArrayLike = 0.0,
+    ambiguity: AmbiguitySet | None = None,
+    kernel: Kernel | None = None,
+    radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
-    project: Callable[[PyTree], PyTree] | None = None,
     estimator: Estimator | None = None,
+    groups: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    constraints: Sequence[Constraint] = (),
+    project: Callable[[PyTree], PyTree] | None = None,
     linear: Callable[[PyTree], ArrayLike] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int = 256,
@@ -114,25 +114,38 @@ def solve(
     chunk_size: int | None = None,
     progress: bool = True,
 ) -> Solution:
-    """Minimises a robust risk over `params` and λ. It compiles for itself; do not `jit` it.
+    """Minimises sup over Q in an ambiguity set of E_Q loss(params), subject to constraints.
 
-    The arguments not listed here are those of `sinkhorn_risk`.
+    It compiles for itself; do not `jit` it.
 
     Args:
         loss_fn: `loss_fn(params, x, y)`, or `loss_fn(params, x)`, with one loss per row.
-        params: the starting point, any pytree of numbers.
-        kernel: a kernel for Sinkhorn DRO; or `SampleAverage()`, `KL()` or `Wasserstein(p)`.
-        project: the Euclidean projection of `params` onto a convex set, such as those in
-            `optax.projections`.
+        params: the starting point, any pytree of numbers. It need not be feasible.
+        key: a random key.
+        x: what may move: arrays [n, ...] in any pytree, or a data frame.
+        y: what stays fixed, such as labels.
+        ambiguity: the set, such as `KL(radius=0.1)` or `Wasserstein(1, radius=0.1)`.
+        kernel: in place of `ambiguity`, stands for `Sinkhorn(kernel, ...)` with the next three.
+        radius: the Sinkhorn radius, ε times a number of nats.
+        multiplier: a fixed λ for the Sinkhorn set.
         estimator: by default `ImportanceSampling`, with more samples if there are few rows.
+        groups: [n], each row's group, for `Groups`. Names are numbered in sorted order.
+        weights: [n], relative weights of the rows.
+        constraints: limits on functions of the parameters, each a `Constraint`.
+        project: the Euclidean projection of `params` onto a convex set, such as those in
+            `optax.projections`. The loss is evaluated only inside that set.
         linear: maps `params` to the matrix of the model's first, linear map. `loss_fn` then
             receives `x @ matrix` in place of x.
-        optimizer: None runs L-BFGS on all rows with fixed samples, and needs no tuning. An Optax
-            optimizer runs on minibatches with fresh samples.
+        optimizer: None runs a quasi-Newton method on all rows with fixed samples, and needs no
+            tuning. An Optax optimizer runs on minibatches with fresh samples.
         batch_size: rows in a minibatch, if there is an `optimizer`.
-        steps: the most steps for L-BFGS, or the exact number for an `optimizer`. By default
-            either runs until the value levels off.
+        steps: the most quasi-Newton steps, or the exact number for an `optimizer`. By default
+            either runs until it has converged.
+        chunk_size: the most points that `loss_fn` sees at once, but at least one row's samples.
         progress: whether a run of more than five seconds reports to stderr.
+
+    Returns:
+        A `Solution`. If it has not converged, a `RuntimeWarning` says why.
 
     Examples:
         >>> import jax, dro_optax as dro
@@ -142,57 +155,12 @@ def solve(
         >>> print(f"{solution.params:.2f} {solution.value:.2f} {solution.converged}")
         0.34 0.71 True
     """
-    check_count("batch_size", batch_size, 1, 2**31)
-    check_count("steps", 1 if steps is None else steps, 1, 2**31)
-    sharding = row_sharding(x) if optimizer is None else None
-    key, params, data = as_key(key), clean_params(params), clean_data(x, y, weights)
-    ball = clean_ambiguity(kernel, radius, multiplier, data.x)
-    if estimator is None:
-        estimator = DEFAULT_ESTIMATOR if optimizer else full_batch.default_estimator(data.size)
-    objective = Objective(loss_fn, project, linear, estimator, chunk_size)
-    objective, data = with_fingerprint(objective, params, data), jax.device_put(data, sharding)
-
-    with progress_line("solve, round" if optimizer else "solve, evaluation", progress) as show:
-        if optimizer is None:
-            most = steps or MAX_LBFGS_STEPS
-            fitted, history, status = _fit_full_batch(
-                objective, params, key, data, ball, most, show
-            )
-        else:
-            params = params if project is None else project(params)
-            batch_size = min(batch_size, data.size)
-            most = steps or max(_MAX_MINIBATCH_STEPS, _MAX_EPOCHS * (data.size // batch_size))
-            fitted, history, status = descend_on_minibatches(
-                objective, optimizer, params, key, data, ball, batch_size, most, not steps, show
-            )
-
-    def fresh_estimate(data: Data, copies: int) -> tuple[float, float, float]:
-        def risk(key: Array) -> tuple[Array, Array]:
-            if optimizer is None:  # the gradient is wasted, but its program is compiled already
-                return full_batch.evaluate(objective, fitted, key, data, ball)[0]
-            return evaluate_risk(objective, fitted, key, data, ball)
-
-        return _fresh_estimate(risk, key, copies if isinstance(kernel, Kernel) else 1)
-
-    if optimizer is None or data.size <= MONITORED_ROWS:
-        value, error, price = fresh_estimate(data, _COPIES)
-    else:  # one pass costs about an epoch, so the error is bounded by that of fewer rows
-        value, _, price = fresh_estimate(data, 1)
-        error = fresh_estimate(data.sample(MONITORED_ROWS), _COPIES)[1] * _COPIES**0.5
-    inspected = data.size if optimizer is None else MONITORED_ROWS
-    if np.isnan(value) or value == -np.inf or status is Status.DIVERGED:
-        value, status = np.nan, Status.DIVERGED
-    elif (
-        value == np.inf
-        or status is Status.INFINITE
-        or (
-            isinstance(kernel, Kernel)
-            and not has_finite_risk(objective, fitted, data.sample(inspected), ball, price)
-        )
-    ):
-        value, status = np.inf, Status.INFINITE
-    if status is not Status.CONVERGED and not (steps and status is Status.OUT_OF_STEPS):
-        warnings.warn(f"solve did not converge: {status.value}.", RuntimeWarning, stacklevel=2)
-    fitted, value, price, error = jax.device_put((fitted, *np.array([value, price, error])))
-    converged = status is Status.CONVERGED
-    return Solution(fitted, value, price, converged, error, np.array(history), status.value)
+    ambiguity = choose_set(ambiguity, kernel, radius, multiplier, estimator)
+    task = Task(
+        loss_fn, params, key, x, y, groups=groups, weights=weights, constraints=constraints,
+        project=project, linear=linear, optimizer=optimizer, batch_size=batch_size, steps=steps,
+        chunk_size=chunk_size,
+    )  # fmt: skip
+    with progress_line("solve", "evaluations", progress) as show:
+        fit = task.fit(task.prepare(ambiguity), task.data, show)
+    return report(task, fit)

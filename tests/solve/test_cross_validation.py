@@ -42,16 +42,16 @@ def test_it_scores_the_grid_with_one_compilation():
 
     traces.clear()
     assert search([0.3], [[0.1, 0.2, 0.3]]).scores.shape == (1, 3)
-    assert len(traces) == 2  # once each, to see whether the loss or the score has changed
+    assert len(traces) == 1  # to see whether the loss has changed
 
 
 def test_bad_grids_are_named():
     def search(**options):
-        options = {"kernels": dro.KL(), "radii": [0.1]} | options
+        options = {"kernels": dro.Gaussian(0.1), "radii": [0.1]} | options
         dro.cross_validate(squared_loss, np.zeros(5), KEY, X, Y, **options)
 
-    with pytest.raises(ValueError, match="of one kind"):
-        search(kernels=[dro.KL(), dro.Gaussian(0.1)])
+    with pytest.raises(ValueError, match="Give a radius"):
+        search(radii=None)
     with pytest.raises(ValueError, match="do not fit"):
         search(radii=np.ones((2, 2)))
     with pytest.raises(ValueError, match="folds must be"):

@@ -19,7 +19,7 @@ Y = X @ RNG.normal(size=3) + RNG.normal(size=32)
 LEAST_SQUARES = np.linalg.lstsq(X, Y)[0]
 # At radius zero the Gaussian kernel is a ridge penalty of ε.
 RIDGE = np.linalg.solve(X.T @ X / 32 + 0.1 * np.eye(3), X.T @ Y / 32)
-BLURRED = {"kernel": dro.Gaussian(0.1), "estimator": dro.MonteCarlo(1024)}
+BLURRED = {"kernel": dro.Gaussian(0.1), "radius": 0, "estimator": dro.MonteCarlo(1024)}
 MINIBATCHES = {"optimizer": optax.sgd(0.1), "steps": 200}
 
 
@@ -43,10 +43,12 @@ def test_sharded_data(kind, options):
 @pytest.mark.parametrize(
     ("options", "expected", "tolerance"),
     [
-        pytest.param({"kernel": dro.SampleAverage()}, LEAST_SQUARES, 1e-6, marks=pytest.mark.quick),
-        ({"kernel": dro.KL(), **MINIBATCHES}, LEAST_SQUARES, 1e-9),
-        ({"kernel": dro.Wasserstein(2), "project": lambda t: t}, LEAST_SQUARES, 1e-6),
-        ({"kernel": dro.Gaussian(0.1)}, RIDGE, 2e-3),
+        pytest.param(
+            {"ambiguity": dro.SampleAverage()}, LEAST_SQUARES, 1e-6, marks=pytest.mark.quick
+        ),
+        ({"ambiguity": dro.KL(radius=0), **MINIBATCHES}, LEAST_SQUARES, 1e-9),
+        ({"ambiguity": dro.Wasserstein(2, radius=0), "project": lambda t: t}, LEAST_SQUARES, 1e-6),
+        ({"kernel": dro.Gaussian(0.1), "radius": 0}, RIDGE, 2e-3),
     ],
     ids=["average", "kl", "wasserstein", "sinkhorn"],
 )

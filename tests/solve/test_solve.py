@@ -87,7 +87,7 @@ def test_piecewise_linear_baselines_match_a_convex_solver(radius):
     value = cp.mean(loss + 10 * (threshold + cp.pos(loss - threshold) / 0.2))
     value += (radius or 0) * 51 * cp.norm(weights)
     best = cp.Problem(cp.Minimize(value), [cp.sum(weights) == 1]).solve()
-    ball = {"kernel": dro.Wasserstein(1) if radius else dro.SampleAverage(), "radius": radius or 0}
+    ball = {"ambiguity": dro.Wasserstein(1, radius=radius) if radius else dro.SampleAverage()}
     solution = dro.solve(mean_cvar_loss, PORTFOLIO, KEY, RETURNS, project=onto_simplex, **ball)
     assert solution.converged
     assert_allclose(solution.value, best, rtol=2e-3)
@@ -97,12 +97,12 @@ def test_wasserstein_regression_is_a_square_root_ridge():
     theta = cp.Variable(11)
     root = cp.norm(X @ theta - Y) / len(Y) ** 0.5 + 0.2 * cp.norm(theta)
     best = cp.Problem(cp.Minimize(root)).solve() ** 2
-    solution = regress(kernel=dro.Wasserstein(2), radius=0.2)
+    solution = regress(ambiguity=dro.Wasserstein(2, radius=0.2))
     assert_allclose(solution.value, best, rtol=1e-4)
     assert_allclose(solution.params, theta.value, atol=0.03)
 
     with pytest.warns(RuntimeWarning, match="risk is infinite"):
-        solution = regress(kernel=dro.Wasserstein(1), radius=0.2)
+        solution = regress(ambiguity=dro.Wasserstein(1, radius=0.2))
     assert solution.value == np.inf
 
 
@@ -119,7 +119,7 @@ def test_kl_regression():
         losses = (X @ theta - Y)[None] ** 2
         return exact.minimize_dual(exact.by_quadrature(losses, 0 * losses), 0.5).value
 
-    solution = regress(kernel=dro.KL(), radius=0.5)
+    solution = regress(ambiguity=dro.KL(radius=0.5))
     assert_allclose(
         solution.value, optimize.minimize(truth, np.array(solution.params, float)).fun, 1e-4
     )
@@ -129,7 +129,7 @@ def test_features_of_wildly_different_units_with_row_weights():
     x, weights = X * np.logspace(-6, 6, 11), np.arange(len(Y)) % 3
     root = weights**0.5
     best = np.linalg.lstsq(root[:, None] * X, root * Y)[1][0] / weights.sum()
-    solution = regress(x=x, kernel=dro.SampleAverage(), weights=weights)
+    solution = regress(x=x, ambiguity=dro.SampleAverage(), weights=weights)
     assert solution.converged
     assert_allclose(solution.value, best, rtol=1e-4)
 
@@ -148,7 +148,7 @@ def test_features_of_wildly_different_units_with_row_weights():
 def test_constraints(project, constraint):
     theta = cp.Variable(11)
     best = cp.Problem(cp.Minimize(cp.mean((X @ theta - Y) ** 2)), [constraint(theta)]).solve()
-    solution = regress(ZEROS - 5, kernel=dro.SampleAverage(), project=project)
+    solution = regress(ZEROS - 5, ambiguity=dro.SampleAverage(), project=project)
     assert_allclose(solution.value, best, rtol=1e-4)
     assert_allclose(project(solution.params), solution.params, atol=1e-6)
 
@@ -188,18 +188,20 @@ def test_many_rows_are_all_counted_in_the_value():
 @pytest.mark.parametrize(("rate", "steps", "message"), [(10, None, "ran off"), (0.26, 20, "above")])
 def test_too_large_a_learning_rate_is_reported(rate, steps, message):
     with pytest.warns(RuntimeWarning, match=message):
-        solution = regress(kernel=dro.SampleAverage(), optimizer=optax.sgd(4 * rate), steps=steps)
+        solution = regress(
+            ambiguity=dro.SampleAverage(), optimizer=optax.sgd(4 * rate), steps=steps
+        )
     assert not solution.converged
 
 
 def test_too_small_a_learning_rate_is_not_convergence():
     with pytest.warns(RuntimeWarning, match="still falling"):
-        assert not regress(kernel=dro.SampleAverage(), optimizer=optax.sgd(1e-6)).converged
+        assert not regress(ambiguity=dro.SampleAverage(), optimizer=optax.sgd(1e-6)).converged
 
 
 def test_an_unbounded_problem_gives_nan():
     with pytest.warns(RuntimeWarning, match="ran off"):
-        solution = dro.solve(jnp.multiply, 0.0, KEY, [1.0, 2.0], kernel=dro.SampleAverage())
+        solution = dro.solve(jnp.multiply, 0.0, KEY, [1.0, 2.0], ambiguity=dro.SampleAverage())
     assert np.isnan(solution.value)
     assert not solution.converged
 
@@ -228,7 +230,9 @@ def test_a_changed_closure_is_noticed_and_an_unchanged_one_is_not_compiled_again
         return (centre - x - offset) ** 2
 
     def centre():
-        return dro.solve(loss, 0, jax.random.PRNGKey(0), [1, 3], kernel=dro.SampleAverage()).params
+        return dro.solve(
+            loss, 0, jax.random.PRNGKey(0), [1, 3], ambiguity=dro.SampleAverage()
+        ).params
 
     assert_allclose(centre(), 2, rtol=1e-4)
     traces.clear()
@@ -240,11 +244,11 @@ def test_a_changed_closure_is_noticed_and_an_unchanged_one_is_not_compiled_again
 
 def test_only_long_runs_show_progress(capsys, monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 1e9)
-    regress(kernel=dro.SampleAverage())
+    regress(ambiguity=dro.SampleAverage())
     assert not capsys.readouterr().err
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    regress(kernel=dro.SampleAverage())
-    assert "evaluation 1: value" in capsys.readouterr().err
+    regress(ambiguity=dro.SampleAverage())
+    assert "evaluations" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -259,10 +263,10 @@ def test_only_long_runs_show_progress(capsys, monkeypatch):
         ({"project": lambda theta: theta[1:]}, r"project must return params of shape \(11,\)"),
         ({"project": lambda theta: np.maximum(theta, 0)}, "write them with jax.numpy"),
         ({"kernel": "kl"}, "kernel must be such as"),
-        ({"kernel": dro.SampleAverage(), "radius": 1}, "takes no radius"),
+        ({"ambiguity": dro.SampleAverage()}, "kernel and radius cannot go with ambiguity"),
         ({"kernel": dro.Gaussian(1.0, lower=0)}, "outside"),
     ],
 )
 def test_bad_input_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        regress(**{"kernel": dro.KL()} | options)
+        regress(**{"kernel": dro.Gaussian(0.1), "radius": 0.1} | options)

@@ -1,0 +1,218 @@
+"""Descends, checks the result, and tries again in another way until the check passes."""
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_optax.solving.numerics.bfgs import (
+    NO_PROJECTION,
+    DenseInverse,
+    Evaluate,
+    Inverse,
+    LimitedInverse,
+    Point,
+    Projection,
+    bfgs_steps,
+)
+from dro_optax.solving.numerics.metric import Metric, Sensitivity, dense_metric, diagonal_metric
+from dro_optax.solving.numerics.optimality import Gap, bound_gap
+from dro_optax.solving.status import Status
+
+MOST_DENSE = 1000  # parameters; beyond, a matrix of them costs more than it saves
+_ATTEMPTS = 8
+# Bounds on the gap, relative to the value: one to aim for, and one to accept when gains end.
+_AIM, _ACCEPTED = 3e-4, 3e-3
+_PATIENCE = 10
+_JITTER = 1e-3
+_NUMBERS_IN_CUTS = 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    evaluate: Evaluate
+    sensitivity: Callable[[np.ndarray], Sensitivity]
+    projection: Projection = NO_PROJECTION
+    resolution: float = 1e-9  # the least relative gain that is worth a step
+    rounding: float = 1e-15  # the relative error of the arithmetic
+    data_rounding: float = 1e-12  # and of the data
+    least: float = -np.inf  # a value that is known to be optimal
+
+
+class Outcome(NamedTuple):
+    position: np.ndarray
+    history: list[float]
+    status: Status
+
+
+class Scale(NamedTuple):
+    """A problem's units near one point."""
+
+    metric: Metric
+    diagonal: Metric
+    reach: float  # the size of the losses, and so the length of a long move
+    negligible: float  # a change of value that rounding could make
+
+
+class Search:
+    """One minimisation: what it has seen, and how many steps it has left."""
+
+    def __init__(self, problem: Problem, start: np.ndarray, max_steps: int) -> None:
+        self.problem, self.max_steps = problem, max_steps
+        self.start = problem.projection.apply(start)
+        self.is_dense = len(start) <= MOST_DENSE
+        # A kink in n dimensions takes n + 1 gradients to pin down, and line searches add more.
+        self.most_cuts = min(3 * len(start) + 100, max(_NUMBERS_IN_CUTS // len(start), 8))
+        self.cuts: deque[Point] = deque(maxlen=self.most_cuts)
+        self.history: list[float] = []
+        self._latest_values: deque[float] = deque(maxlen=20)
+        self._random = np.random.default_rng(0)
+
+    def run(self) -> Outcome:
+        with np.errstate(all="ignore"):
+            best, status = self._attempt_until_optimal()
+        return Outcome(best.position, self.history, status)
+
+    def _attempt_until_optimal(self) -> tuple[Point, Status]:
+        best = self.evaluate(self.start)
+        self.history.append(best.value)
+        if best.value <= self.problem.least:
+            return best, Status.CONVERGED
+        scale, idle = self.measure(best), 0
+        for attempt in range(_ATTEMPTS):
+            origin = self.jitter(best, scale) if attempt else best
+            point = self.improve(origin, scale, attempt) if origin.is_finite else origin
+            if point.has_run_off:
+                return point, Status.DIVERGED
+            gain, best = self.choose(best, point)
+            if best.value <= self.problem.least:
+                return best, Status.CONVERGED
+            # At a kink, JAX's gradient can be NaN or even wrong, so the start proves nothing.
+            if attempt == 0 and len(self.history) == 1:
+                continue
+            if not self.cuts:
+                break
+            scale = self.measure(best)
+            size = max(abs(best.value), 0.01 * scale.reach)
+            excess = (self.gap(best, scale, _AIM * size).bound - scale.negligible) / size
+            idle = 0 if gain > 0.1 * _AIM * size else idle + 1
+            is_out_of_steps = len(self.history) > self.max_steps
+            is_last = is_out_of_steps or idle == 3 or attempt == _ATTEMPTS - 1
+            if excess <= (_ACCEPTED if idle or is_last else _AIM):
+                return best, Status.CONVERGED
+            if is_out_of_steps:
+                return best, Status.OUT_OF_STEPS
+            if is_last:
+                break
+        if np.inf in self._latest_values:
+            return best, Status.INFINITE
+        return best, Status.STALLED if self.cuts else Status.UNDEFINED
+
+    def evaluate(self, position: np.ndarray) -> Point:
+        point = self.merit(position)
+        self._latest_values.append(point.value)
+        return point
+
+    def merit(self, position: np.ndarray) -> Point:
+        """The function to descend on. It records a cut."""
+        point = self.problem.evaluate(position)
+        if point.is_finite:
+            self.cuts.append(point)
+        return point
+
+    def choose(self, best: Point, point: Point) -> tuple[float, Point]:
+        """The gain from `best` to `point`, and the better one."""
+        if np.isnan(best.value):
+            return np.inf, point
+        return (best.value - point.value, point) if point.value < best.value else (0.0, best)
+
+    def gap(self, point: Point, scale: Scale, enough: float) -> Gap:
+        projection = self.problem.projection
+        return bound_gap(point, self.cuts, scale.metric, scale.reach, projection, enough)
+
+    def measure(self, point: Point) -> Scale:
+        problem = self.problem
+        gradients, size = problem.sensitivity(point.position)
+        diagonal = diagonal_metric(gradients)
+        metric = dense_metric(gradients, problem.data_rounding) if self.is_dense else diagonal
+        reach = np.nan_to_num([abs(point.value), size], posinf=0).max() or 1.0
+        # The second term ends the chase after an optimum of exactly zero.
+        spreads = np.linalg.norm(np.nan_to_num(gradients, posinf=0, neginf=0), axis=0)
+        negligible = 10 * problem.rounding * (spreads @ np.abs(point.position)) + self._zero()
+        return Scale(metric, diagonal, reach, negligible)
+
+    def _zero(self) -> float:
+        return self.problem.rounding * np.fmin(abs(self.history[0]), 1)
+
+    def improve(self, point: Point, scale: Scale, attempt: int) -> Point:
+        inverse = self.first_inverse(point, scale, attempt)
+        return self.descend(point, inverse, scale, attempt, self.problem.resolution)
+
+    def _follows_faces(self, attempt: int) -> bool:
+        """Following a set's faces is quick, but can stall on kinks, where a penalty does not."""
+        is_turn = attempt == 0 or (not self.is_dense and attempt % 2 == 0)
+        return self.problem.projection is not NO_PROJECTION and is_turn
+
+    def first_inverse(self, point: Point, scale: Scale, attempt: int) -> Inverse:
+        if self._follows_faces(attempt) or not self.is_dense:
+            slope = np.linalg.norm(scale.diagonal.whiten_gradient(point.gradient))
+            return LimitedInverse(scale.diagonal, scale.reach / (slope**2 or 1))
+        return DenseInverse(self.trusted_metric(point, scale), scale.reach)
+
+    def trusted_metric(self, point: Point, scale: Scale) -> Metric:
+        """Shortens the boldest moves if the objective is steeper there than the rows' gradients."""
+        metric = scale.metric
+        while np.min(metric.stretches) < 0.03:
+            if abs(self._probe(point, metric, 0.1 * scale.reach).value - point.value) < scale.reach:
+                break
+            metric = metric.damped(30 * np.min(metric.stretches))
+        return metric
+
+    def jitter(self, point: Point, scale: Scale) -> Point:
+        """A small random move, which leaves a kink or a saddle."""
+        return self._probe(point, scale.metric.damped(_JITTER), _JITTER * scale.reach)
+
+    def _probe(self, point: Point, metric: Metric, length: float) -> Point:
+        direction = self._random.standard_normal(len(point.position))
+        move = metric.move(length * direction / np.linalg.norm(direction))
+        return self.evaluate(self.problem.projection.apply(point.position + move))
+
+    def descend(
+        self, point: Point, inverse: Inverse, scale: Scale, attempt: int, resolution: float
+    ) -> Point:
+        """Takes steps until they gain under `resolution` of the value, or of all gains so far."""
+        projection = self.problem.projection
+        if projection is NO_PROJECTION or self._follows_faces(attempt):
+            steps = bfgs_steps(self.evaluate, point, inverse, projection)
+        else:
+            steps = bfgs_steps(functools.partial(self._penalised, inverse.metric), point, inverse)
+        count = len(point.position) if isinstance(inverse, DenseInverse) else 0
+        patience, lowest = _PATIENCE + count // 4, [point.value]
+        promises: deque[float] = deque(maxlen=3 + count // 4)
+        while len(self.history) <= self.max_steps and (following := next(steps, None)):
+            promises.append(point.gradient @ (point.position - following.position))
+            point = following
+            self.history.append(point.value)
+            lowest.append(min(lowest[-1], point.value))
+            least = resolution * np.fmin(abs(point.value), abs(self.history[0] - point.value))
+            is_flat = len(promises) == promises.maxlen and sum(promises) <= least
+            is_stuck = len(lowest) > patience and lowest[-patience - 1] <= lowest[-1] + least
+            is_least = point.value <= self.problem.least or 0 < point.value < 0.1 * self._zero()
+            if is_flat or is_stuck or is_least or point.has_run_off:
+                break
+        if projection is NO_PROJECTION:
+            return point
+        return self.evaluate(projection.apply(point.position))
+
+    def _penalised(self, metric: Metric, position: np.ndarray) -> Point:
+        """The value at the nearest point of the set, plus the way there: the same minima."""
+        projection = self.problem.projection
+        inside = self.evaluate(projection.apply(position))
+        outside = metric.whiten_move(position - inside.position)
+        distance = np.linalg.norm(outside)
+        outwards = metric.gradient(outside / (distance or 1))
+        gradient = outwards + projection.tangent(position, inside.gradient - outwards)
+        return Point(position, inside.value + distance, gradient)
