@@ -15,7 +15,7 @@ from benchmarks.timing import describe_machine, print_table, seconds
 ROWS, FEATURES, CLASSES, EPOCHS, BATCH = 90_000, 512, 200, 5, 256
 SINKHORN = {"kernel": dro.Gaussian(0.1), "radius": 0.02}
 METHODS = {
-    "Sample average": {"kernel": dro.SampleAverage()},
+    "Sample average": {"ambiguity": dro.SampleAverage()},
     "Sinkhorn, `MonteCarlo(8)`": SINKHORN | {"estimator": dro.MonteCarlo(8)},
     "Sinkhorn, `MonteCarlo(16)`": SINKHORN | {"estimator": dro.MonteCarlo(16)},
     "Sinkhorn, `ImportanceSampling(8)`": SINKHORN | {"estimator": dro.ImportanceSampling(8)},

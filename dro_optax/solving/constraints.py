@@ -93,7 +93,7 @@ class Constraints(NamedTuple):
 
     def limits(self) -> Limits:
         programs = bind(_linearise, self.function), bind(_penalise, self.function)
-        return Limits(self.lower, self.upper, *programs)
+        return Limits(self.lower, self.upper, self.owners, *programs)
 
     def shadow_prices(self, multipliers: np.ndarray) -> tuple[np.ndarray, ...]:
         prices = np.where(self.lower == self.upper, multipliers, np.abs(multipliers))

@@ -172,14 +172,17 @@ class Task:
                 resolution=1e-6 if ambiguity.is_random else max(1e-9, rounding),
                 rounding=rounding,
                 data_rounding=max(1e-7 if is_single else 1e-12, 10 * rounding),
+                is_infinity_everywhere=ambiguity.tests_growth,
             )
             if self.constraints is None:
                 fit = Fit(*Search(problem, start, steps).run(), data, ambiguity)
                 stays_feasible = True
             else:
                 search = ConstrainedSearch(problem, self.constraints.limits(), start, steps)
-                outcome, *rest = search.run_constrained(self.constraints.owners)
-                fit = Fit(*outcome, data, ambiguity, *rest, search.is_feasible(outcome.position))
+                fit = Fit(*search.run(), data, ambiguity, search.multipliers, search.conflict)
+                if fit.status is Status.INFINITE:
+                    return fit
+                fit = fit._replace(is_feasible=search.is_feasible(fit.position))
                 stays_feasible = search.is_feasible(_as_single(fit.position))
             if fit.status is not Status.CONVERGED:
                 return fit

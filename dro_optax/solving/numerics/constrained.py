@@ -1,7 +1,6 @@
 """Minimises under constraints: SLSQP first, then an augmented Lagrangian, which allows kinks."""
 
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +12,13 @@ from dro_optax.solving.numerics.limits import (
     least_violation,
     measure_limits,
 )
-from dro_optax.solving.numerics.minimize import Outcome, Problem, Scale, Search
+from dro_optax.solving.numerics.minimize import Problem, Scale, Search
 from dro_optax.solving.numerics.optimality import Gap
 from dro_optax.solving.numerics.sqp import affordable_steps, run_sqp
 from dro_optax.solving.status import Status
 
 _ROUNDS = 16
 _FIRST_PENALTY, _LAST_PENALTY = 30.0, 1e7  # in units of the losses' size
-
-
-class ConstrainedOutcome(NamedTuple):
-    outcome: Outcome
-    prices: np.ndarray  # positive at upper bounds, and negative at lower ones
-    conflict: np.ndarray  # a flag for each entry
 
 
 class ConstrainedSearch(Search):
@@ -38,43 +31,41 @@ class ConstrainedSearch(Search):
     def __init__(self, problem: Problem, limits: Limits, start: np.ndarray, max_steps: int) -> None:
         super().__init__(problem, start, max_steps)
         self.limits = limits
-        self._prices = self._mean_prices = self._stiffness = np.zeros(len(limits.lower))
+        self.multipliers = np.full(len(limits.lower), np.nan)  # negative at lower bounds
+        self.conflict = np.zeros(len(limits.lower), bool)
+        self._prices = self._stiffness = np.zeros(len(limits.lower))
         self._cut_prices: deque[np.ndarray] = deque(maxlen=self.most_cuts)
 
-    def run_constrained(self, owners: np.ndarray) -> ConstrainedOutcome:
-        """`owners` numbers the constraint that each entry of the limits belongs to."""
-        with np.errstate(all="ignore"):
-            point = self.evaluate(self.start)
-            self.history.append(point.value)
-            scale = self.measure(point)
-            if not point.is_finite:
-                point = self.jitter(point, scale)
-            units = self._units(point.position, scale._replace(metric=scale.diagonal))
-            conflict = np.zeros(len(owners), bool)
-            if units.is_violated.any():
-                projection = self.problem.projection
-                position, conflict = find_conflict(
-                    self.limits, units, point.position, projection, owners
-                )
-            if conflict.any():
-                is_flat = self._is_flat(position, conflict)
-                status = Status.FLAT_CONSTRAINT if is_flat else Status.INFEASIBLE
-                outcome = Outcome(position, self.history, status)
-                return ConstrainedOutcome(outcome, np.full(len(owners), np.nan), conflict)
-            if point.is_finite:
-                self._start_by_sqp(point, scale)
-            outcome = self.run()
-            if outcome.status is Status.STALLED:
-                is_violated = self._units(outcome.position, self._scale).is_violated
-                if self._is_flat(outcome.position, is_violated):
-                    outcome, conflict = outcome._replace(status=Status.FLAT_CONSTRAINT), is_violated
-        return ConstrainedOutcome(outcome, self._mean_prices, conflict)
+    def search(self) -> tuple[np.ndarray, Status]:
+        point = self.evaluate(self.start)
+        self.history.append(point.value)
+        scale = self.measure(point)
+        if not point.is_finite:
+            point = self.jitter(point, scale)
+        units = self._units(point.position, scale._replace(metric=scale.diagonal))
+        if units.is_violated.any():
+            projection = self.problem.projection
+            position, self.conflict = find_conflict(self.limits, units, point.position, projection)
+            if self.conflict.any():
+                is_flat = self._find_flat(position, self.conflict)
+                return position, Status.FLAT_CONSTRAINT if is_flat else Status.INFEASIBLE
+        if point.is_finite:
+            self._start_by_sqp(point, scale)
+        position, status = super().search()
+        is_violated = self._units(position, self._scale).is_violated
+        if status is Status.STALLED and self._find_flat(position, is_violated):
+            status = Status.FLAT_CONSTRAINT
+        return position, status
 
     def is_feasible(self, position: np.ndarray) -> bool:
-        return not self._units(position, self._scale).is_violated.any()
+        with np.errstate(all="ignore"):
+            return not self._units(position, self._scale).is_violated.any()
 
-    def _is_flat(self, position: np.ndarray, entries: np.ndarray) -> bool:
-        return not self.limits.linearise(position)[1][entries].any(axis=1).all()
+    def _find_flat(self, position: np.ndarray, is_violated: np.ndarray) -> bool:
+        """Whether a violated entry has no gradient. If so, those entries get the blame."""
+        is_flat = is_violated & ~self.limits.linearise(position)[1].any(axis=1)
+        self.conflict = is_flat if is_flat.any() else self.conflict
+        return bool(is_flat.any())
 
     def _units(self, position: np.ndarray, scale: Scale) -> Units:
         return measure_limits(self.limits, position, scale.metric, scale.diagonal, scale.reach)
@@ -158,5 +149,5 @@ class ConstrainedSearch(Search):
 
     def gap(self, point: Point, scale: Scale, enough: float) -> Gap:
         gap = super().gap(point, scale, enough)
-        self._mean_prices = gap.weights @ np.array(self._cut_prices)
+        self.multipliers = gap.weights @ np.array(self._cut_prices)
         return gap if self.is_feasible(point.position) else gap._replace(bound=np.inf)

@@ -19,6 +19,7 @@ class Limits(NamedTuple):
 
     lower: np.ndarray
     upper: np.ndarray
+    owners: np.ndarray  # numbers the constraint that each entry belongs to
     linearise: Callable[[np.ndarray], Sequence[np.ndarray]]  # c and its Jacobian
     # From a position, two bounds and a stiffness: c, and the gradient of ½·Σ stiffness·excess².
     penalise: Callable[..., Sequence[np.ndarray]]
@@ -85,12 +86,13 @@ def least_violation(
 
 
 def find_conflict(
-    limits: Limits, units: Units, start: np.ndarray, projection: Projection, owners: np.ndarray
+    limits: Limits, units: Units, start: np.ndarray, projection: Projection
 ) -> tuple[np.ndarray, np.ndarray]:
     """The point of least violation, and which entries conflict there: none, if it is feasible.
 
-    `owners` numbers the constraint of each entry. No conflicting constraint can be left out.
+    Without any one of the conflicting constraints, the others could be met.
     """
+    owners = limits.owners
 
     def violated_entries(is_kept: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         kept, gradients = limits.only(is_kept), (units.jacobian / units.slopes[:, None])[is_kept]

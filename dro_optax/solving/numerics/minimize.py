@@ -40,6 +40,7 @@ class Problem:
     rounding: float = 1e-15  # the relative error of the arithmetic
     data_rounding: float = 1e-12  # and of the data
     least: float = -np.inf  # a value that is known to be optimal
+    is_infinity_everywhere: bool = False  # whether one infinite value shows that nearly all are
 
 
 class Outcome(NamedTuple):
@@ -57,6 +58,10 @@ class Scale(NamedTuple):
     negligible: float  # a change of value that rounding could make
 
 
+class _InfiniteEverywhereError(Exception):
+    pass
+
+
 class Search:
     """One minimisation: what it has seen, and how many steps it has left."""
 
@@ -72,9 +77,16 @@ class Search:
         self._random = np.random.default_rng(0)
 
     def run(self) -> Outcome:
-        with np.errstate(all="ignore"):
-            best, status = self._attempt_until_optimal()
-        return Outcome(best.position, self.history, status)
+        try:
+            with np.errstate(all="ignore"):
+                position, status = self.search()
+        except _InfiniteEverywhereError:
+            position, status = self.start, Status.INFINITE
+        return Outcome(position, self.history or [np.inf], status)
+
+    def search(self) -> tuple[np.ndarray, Status]:
+        best, status = self._attempt_until_optimal()
+        return best.position, status
 
     def _attempt_until_optimal(self) -> tuple[Point, Status]:
         best = self.evaluate(self.start)
@@ -113,6 +125,8 @@ class Search:
 
     def evaluate(self, position: np.ndarray) -> Point:
         point = self.merit(position)
+        if point.value == np.inf and self.problem.is_infinity_everywhere:
+            raise _InfiniteEverywhereError
         self._latest_values.append(point.value)
         return point
 
