@@ -21,15 +21,18 @@ from dro_optax.losses.reweighting.state import Step, zero
 _MOST_GROUPS = 2**24
 _ENTRIES_PER_SUM = 1024  # a scatter adds one by one, so a longer sum would lose digits
 _LEAST_LOG_SHARE = -10.0  # below the leader's; from lower down a group would take long to return
+# Ascent alone circles the optimum for long. Leaning on the groups' recent losses damps that.
+_ASCENT, _DAMPING = 2.0, 3.0
+_RECENT = 4.0  # those losses are forgotten this much faster than the other variables
 
 
 class Mixture(NamedTuple):
-    """The online state. The first two are [num_groups]."""
+    """The online state. The first three are [num_groups]."""
 
     log_shares: Array  # in the worst case, up to a constant
     frequencies: Array  # in the data
-    level: Array  # the worst case's recent mean loss
-    distance: Array  # of the losses from it
+    means: Array  # of their recent losses
+    distance: Array  # of the losses from the worst case's mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,28 +83,33 @@ class Groups(Reweighting):
         return Reweighted(centre + jnp.sum(shares * means), worst, no_multiplier(means))
 
     def initial_duals(self) -> Mixture:
-        return Mixture(*(jnp.zeros(self.num_groups, float) for _ in range(2)), zero(), zero())
+        return Mixture(*(jnp.zeros(self.num_groups, float) for _ in range(3)), zero())
 
     @jax.jit
     def track(self, duals: Mixture, entries: Entries, step: Step) -> tuple[Array, Mixture]:
-        level = jnp.where(step.is_first, stop_gradient(entries.mean(entries.losses)), duals.level)
-        gaps, is_known = entries.losses - level, duals.frequencies > 0
+        is_known = duals.frequencies > 0
+        recent = duals.means - duals.means.max(where=is_known, initial=duals.means.min())
+        logits = duals.log_shares + _DAMPING * recent / safe_divisor(duals.distance)
+        shares = jax.nn.softmax(logits, where=is_known | step.is_first)
+        ratios = jnp.where(is_known, shares / safe_divisor(duals.frequencies), 1)
+        level = jnp.sum(shares * duals.means)
+        level = jnp.where(step.is_first, stop_gradient(entries.mean(entries.losses)), level)
+        gaps = entries.losses - level
         _, masses, sums, validity = self._sum_by_group(entries, gaps)
-        odds = jnp.where(is_known, jnp.exp(duals.log_shares), 0)
-        ratios = jnp.where(is_known, odds / safe_divisor(odds.sum() * duals.frequencies), 1)
-        excess = validity * jnp.sum(ratios * sums)
 
-        # Exponentiated gradient ascent, in units of the losses' spread.
         frequencies = duals.frequencies + step.census_size * (masses - duals.frequencies)
         distance = duals.distance + step.size * (entries.mean(jnp.abs(gaps)) - duals.distance)
-        ascent = step.size * sums / safe_divisor(frequencies * distance)
-        log_shares = duals.log_shares + jnp.clip(ascent, -1, 1)
-        leader = log_shares.max(where=frequencies > 0, initial=_LEAST_LOG_SHARE - 1)
-        log_shares = jnp.where(
-            frequencies > 0, jnp.maximum(log_shares - leader, _LEAST_LOG_SHARE), 0
-        )
-        gain = step.size / jnp.maximum(step.size * jnp.sum(ratios * masses), 1)
-        return level + excess, Mixture(log_shares, frequencies, level + gain * excess, distance)
+        leads = jnp.where(is_known, duals.means - level, 0)
+        surprises = sums - masses * leads
+        history = jnp.maximum(duals.frequencies / (_RECENT * step.size), masses)
+        means = level + leads + surprises / safe_divisor(history)
+        # Exponentiated gradient ascent, in units of the losses' spread.
+        slopes = (leads + surprises / safe_divisor(frequencies)) / safe_divisor(distance)
+        log_shares = duals.log_shares + jnp.clip(_ASCENT * step.size * slopes, -1, 1)
+        log_shares -= log_shares.max(where=frequencies > 0, initial=log_shares.min())
+        log_shares = jnp.where(frequencies > 0, jnp.maximum(log_shares, _LEAST_LOG_SHARE), 0)
+        value = level + validity * jnp.sum(ratios * sums)
+        return value, Mixture(log_shares, frequencies, means, distance)
 
 
 def group_loss(

@@ -22,13 +22,14 @@ class Level(NamedTuple):
     """The dual variables, and the running means that scale their steps."""
 
     level: Array
+    remainder: Array  # of the moves, which are lost in rounding where the level is large
     scale: Array  # λ; for CVaR, the mean excess of the tail
     distance: Array  # of the losses from the level; zero until two of them differ
     mean_ratio: Array
 
 
 def fresh_level() -> Level:
-    return Level(zero(), zero(), zero(), zero())
+    return Level(*(zero() for _ in Level._fields))
 
 
 def move_level(
@@ -43,7 +44,7 @@ def move_level(
     losses = stop_gradient(entries.losses)
     mean = losses[0] + entries.mean(losses - losses[0])
     distance = entries.mean(jnp.abs(losses - jnp.where(step.is_first, mean, old.level)))
-    start = Level(mean, spread_to_scale * distance, distance, jnp.ones_like(mean))
+    start = Level(mean, jnp.zeros_like(mean), spread_to_scale * distance, distance, jnp.ones_like(mean))
 
     distance = old.distance + step.size * (distance - old.distance)
     running_ratio = old.mean_ratio + step.size * (mean_ratio - old.mean_ratio)
@@ -52,11 +53,10 @@ def move_level(
         old.scale / jnp.maximum(running_ratio, 1)
         + distance * jnp.maximum(1 - running_ratio, 0) ** 2
     )
-    level = old.level + step.size * reach * (mean_ratio - 1)
-    level = jnp.clip(
-        level, jnp.minimum(old.level, losses.min()), jnp.maximum(old.level, losses.max())
-    )
-    moved = Level(level, scale, distance, running_ratio)
+    move = old.remainder + step.size * reach * (mean_ratio - 1)
+    move = jnp.clip(move, jnp.minimum(losses.min() - old.level, 0), jnp.maximum(losses.max() - old.level, 0))
+    level = old.level + move
+    moved = Level(level, move - (level - old.level), scale, distance, running_ratio)
     return Level(*(jnp.where(old.distance > 0, a, b) for a, b in zip(moved, start, strict=True)))
 
 

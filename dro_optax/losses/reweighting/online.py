@@ -76,7 +76,7 @@ def online(ambiguity: Reweighting, rate: Rate = None) -> Tracker:
     Args:
         ambiguity: `KL`, `ChiSquare`, `CVaR`, `Spectral`, `Groups` or `SampleAverage`.
         rate: each call's share in the dual variables, in (0, 1], or a schedule of it. It has no
-            unit, and is never taken below 1/calls. The default is ¼·√(batch size/calls).
+            unit, and is never taken below 1/calls. By default it falls as calls^−0.6.
 
     Returns:
         A tracker, with `init()` and `loss(state, losses)`.

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from dro_optax._common.arrays import PyTree, safe_divisor
 from dro_optax.losses.reweighting.entries import Entries
 
-# By default the duals remember this many times the square root of all the losses seen. So their
-# noise dies away, while they still follow a model whose progress slows.
-_MEMORY_PER_ROOT = 4.0
+# By default the duals remember 2·N^0.6 of the N losses seen. So their noise dies away, while they
+# still follow a model whose progress slows.
+_MEMORY_FACTOR, _MEMORY_POWER = 2.0, 0.6
 _CENSUS_STEPS = 1e4  # how long the mix of weights and groups is taken to stay the same
 
 
@@ -57,7 +57,7 @@ def _plan(
     """The batch's weight beside the average batch's, its step, and the next counts."""
     steps, weight = state.steps + 1, total / safe_divisor(count)
     if rate is None:
-        rate = jnp.sqrt(count / steps) / _MEMORY_PER_ROOT
+        rate = count / (_MEMORY_FACTOR * (count * steps) ** _MEMORY_POWER + 1)
     size = jnp.clip(jnp.asarray(rate).astype(steps.dtype), 1 / steps, 1)
     seen = jnp.maximum(jnp.minimum(state.seen + count, _CENSUS_STEPS * count), 1)
     mean_weight = state.mean_weight + count / seen * (weight - state.mean_weight)
