@@ -49,17 +49,10 @@ def test_linen_model():
     }
 
 
-def test_scanned_layers_are_told_by_their_bias_or_need_the_rule_that_the_error_prints():
-    scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=5)
-    params = linen_params(scanned(), 1, 4, 8)
-    with_bias = matrices(params)
-    del params["Dense_0"]["bias"]
-    with pytest.raises(ValueError, match="ambiguous") as error:
-        dro.drosd(0.02).init(params)
-    (line,) = (line for line in str(error.value).splitlines() if "stack of dense" in line)
-    layout = dro.Layout(eval("{" + line + "\n}", vars(dro).copy()))
-    assert matrices(params, layout) == with_bias
-    assert with_bias == {
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_scanned_block(axis):
+    scanned = nn.scan(Block, variable_axes={"params": axis}, split_rngs={"params": True}, length=5)
+    assert matrices(linen_params(scanned(), 1, 4, 8)) == {
         "Dense_0/kernel": "5 × 8 × 8",
         "attention/out/kernel": "5 × 6 × 8",
         **{f"attention/{name}/kernel": "5 × 8 × 6" for name in ("query", "key", "value")},
@@ -69,11 +62,12 @@ def test_scanned_layers_are_told_by_their_bias_or_need_the_rule_that_the_error_p
 @pytest.mark.parametrize(
     "shapes",
     [
-        {"conv": {"kernel": (3, 4, 8)}},
+        {"mix": {"kernel": (3, 4, 8)}},
         {"conv": {"kernel": (5, 3, 3, 4, 8)}},
-        {"dense": {"kernel": (4, 4, 8), "bias": (4, 8)}},
-        {"conv": {"kernel": (3, 4, 8), "bias": (4,)}},
-        {"query": {"kernel": (5, 8, 8)}, "out": {"kernel": (5, 8, 8)}},
+        {"mix": {"kernel": (4, 4, 8), "bias": (4, 8)}},
+        {"mix": {"kernel": (4, 5, 4, 5), "bias": (4, 5)}},
+        {"conv": {"kernel": (3, 4, 8), "bias": (5,)}},
+        {"query": {"kernel": (5, 8, 8)}, "out": {"kernel": (5, 8, 4)}},
     ],
 )
 def test_ambiguous_kernels(shapes):
@@ -108,14 +102,73 @@ def test_a_convolution_with_an_attention_name():
     assert matrices({"out": {"kernel": np.zeros((3, 3, 4, 8))}}) == {"out/kernel": "36 × 8"}
 
 
-def test_rules_override_in_order_and_show_when_unused():
+def test_rules_override_in_order():
     params = {"embed": np.zeros((9, 4)), "a": {"kernel": np.zeros((4, 4))}, "b": np.zeros((2, 3))}
     rules = {"embed": dro.MatrixAxes(1, 0), "kernel": None, "*": dro.MatrixAxes()}
     assert matrices(params, dro.Layout(rules)) == {"embed": "4 × 9", "b": "2 × 3"}
-    assert "'kernal' matches nothing" in dro.Layout({"kernal": None}).describe(params)
     for axes in (dro.MatrixAxes(0, 2), dro.MatrixAxes(1, -1)):
         with pytest.raises(ValueError, match="does not fit 'b'"):
             dro.Layout({"b": axes}).describe(params)
+
+
+LAYERS = {
+    "Dense_1": {"kernel": normal(4, 8), "bias": normal(8)},
+    "Dense_10": {"kernel": normal(3, 4, 8), "bias": normal(3, 8)},
+    "mix": {"kernel": normal(3, 4, 8), "bias": normal(8)},
+}
+
+
+def test_a_rule_takes_a_whole_layer_but_leaves_its_bias_a_vector():
+    layout = dro.Layout({"Dense_1": None, "Dense_10": dro.MatrixAxes(-1, -2, split=(3, 1))})
+    assert matrices(LAYERS, layout) == {
+        "Dense_10/kernel": "3 × 8 × (3 + 1)",
+        "mix/kernel": "12 × 8",
+    }
+
+
+@pytest.mark.parametrize("rule", ["fc.weight", "fc/weight", "mlp", "h.*.mlp.fc", "/h/0/*"])
+def test_rules_match_flat_names_as_they_do_nested_ones(rule):
+    params = {"h.0.mlp.fc.weight": normal(4, 4), "h.1.other.weight": normal(4, 4)}
+    assert list(matrices(params, dro.Layout({rule: None}))) == ["h.1.other.weight"]
+
+
+@pytest.mark.parametrize("rule", ["dense_1/kernel", "Dense_1/kernal", "Dense_2"])
+def test_a_rule_that_matches_nothing_lists_near_paths(rule):
+    tx = dro.drosd(0.02, layout=dro.Layout({rule: None}))
+    for wrapped in (tx, optax.masked(tx, jax.tree.map(lambda x: x.ndim > 1, LAYERS))):
+        with pytest.raises(ValueError, match=r"matches nothing.*'Dense_1/kernel'"):
+            wrapped.init(LAYERS)
+
+
+@pytest.mark.parametrize("hidden", [False, {"kernel": False, "bias": False}])
+def test_a_rule_for_masked_leaves_is_no_error(hidden):
+    tx = dro.drosd(0.02, layout=dro.Layout({"mix/kernel": None}))
+    updates, _ = run(optax.masked(tx, dict.fromkeys(LAYERS, True) | {"mix": hidden}), LAYERS)
+    filtered, _ = run(tx, LAYERS | {"mix": {"kernel": None, "bias": None}})
+    chex.assert_trees_all_equal(updates, filtered | {"mix": LAYERS["mix"]})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rules": ["Dense_1"]}, {"rules": "Dense_1"}, {"rules": {1: None}}, {"scan_axis": "1"}],
+)
+def test_options_of_the_wrong_kind_are_named(options):
+    with pytest.raises(TypeError, match=f"{next(iter(options))} must"):
+        dro.Layout(**options)
+
+
+def test_a_partition_by_labels_steps_what_the_whole_tree_shows():
+    layout = dro.Layout()
+    rule = dro.scale_by_running_norm(norm=EXACT, layout=layout)
+    matrices_only = jax.tree.map(lambda label: label == "matrix", dro.Layout().labels(LAYERS))
+    with pytest.raises(ValueError, match=r"layout\.labels"):
+        optax.masked(rule, matrices_only).init(LAYERS)
+    tx = optax.partition({"matrix": rule, "adam": optax.set_to_zero()}, layout.labels)
+    updates, _ = run(tx, LAYERS)
+    for name, shape in (("Dense_1", (4, 8)), ("Dense_10", (3, 4, 8)), ("mix", (12, 8))):
+        factor, _ = polar64(LAYERS[name]["kernel"].reshape(shape))
+        np.testing.assert_allclose(updates[name]["kernel"].reshape(shape), factor, atol=1e-5)
+        assert not updates[name]["bias"].any()
 
 
 def test_any_axes_can_form_the_matrix():

@@ -139,7 +139,7 @@ def test_max_length_caps_a_spike():
         (lambda: dro.Nuclear(tolerance=2), "tolerance"),
         (lambda: dro.GradientNoise(-1), "scale"),
         (lambda: dro.MicrobatchNoise(1.0), "confidence"),
-        (lambda: dro.Layout(convention="torch"), "convention"),
+        (lambda: dro.Layout(convention="keras"), "convention"),
         (lambda: dro.Layout({"kernel": (0, 1)}), "MatrixAxes"),
         (lambda: dro.step_info(()), "no robust step"),
     ],

@@ -1,15 +1,22 @@
 """Which axes of which parameters form a matrix."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from dro_optax.steps.layout.conventions import Readings, equinox_layers, read_axes
-from dro_optax.steps.layout.paths import flatten_by_path, parameter_shape
+from dro_optax.steps.layout.layers import axes_by_type
+from dro_optax.steps.layout.overrides import match_rules
+from dro_optax.steps.layout.paths import Outline, flatten_by_path, outline
+from dro_optax.steps.layout.questions import explain
+from dro_optax.steps.layout.reading import Reader
+from dro_optax.steps.layout.tree import Tree
 from dro_optax.steps.layout.view import MatrixAxes, View
+
+Convention = Literal["flax", "equinox", "torch"]
+AxesByName = tuple[tuple[str, MatrixAxes | None], ...]
 
 
 @dataclass(frozen=True)
@@ -18,68 +25,86 @@ class Layout:
 
     Dense, convolution and attention kernels are matrices. Embeddings, output heads, biases and
     scales are not: `drosd` gives them to AdamW, and the `scale_by_*` rules take each as one
-    column. Any other array is a stack of the matrices in its last two axes.
+    column. Any other array is a stack of the matrices in its last two axes. A parameter that
+    could be read in two ways raises an error, which prints the option that settles it.
 
     Args:
         rules: Overrides, from a glob to `MatrixAxes`, or to None for "not a matrix". A glob
-            matches the end of a path such as "blocks/0/mlp/kernel". The first match wins.
-        convention: "flax" for `(in, out)` weights, or "equinox" for `(out, in)`. Equinox's own
-            layers are recognised under either.
+            matches the end of a path such as "blocks/0/mlp/kernel", or else a whole layer. Dots
+            and slashes are alike. The first match wins, and a rule with no match is an error.
+        convention: "flax" for `(in, out)` weights, and "torch" or "equinox" for `(out, in)`. It
+            decides where neither a layer's type nor its bias does.
+        scan_axis: The axis that scanned layers are stacked on, where their biases and norms do
+            not show it. MaxText's is 1.
 
     Examples:
-        >>> params = {"embed": np.zeros((50, 8)), "conv": {"kernel": np.zeros((3, 8, 16))}}
-        >>> print(Layout({"conv/kernel": MatrixAxes((0, 1), 2)}).describe(params))
-        path         shape       matrix   optimizer
-        conv/kernel  (3, 8, 16)  24 × 16  drosd
-        embed        (50, 8)     -        adamw
+        >>> params = {"embed": np.zeros((50, 8)), "mix": {"kernel": np.zeros((3, 8, 16))}}
+        >>> print(Layout({"mix": MatrixAxes((0, 1), 2)}).describe(params))
+        path        shape       matrix   optimizer
+        embed       (50, 8)     -        adamw
+        mix/kernel  (3, 8, 16)  24 × 16  drosd
     """
 
     rules: Mapping[str, MatrixAxes | None] = field(default_factory=dict, hash=False)
-    convention: Literal["flax", "equinox"] = "flax"
+    convention: Convention | None = None
+    scan_axis: int | None = None
+    _labelled: dict[str, View] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.convention not in ("flax", "equinox"):
-            raise ValueError(f"convention must be 'flax' or 'equinox', got {self.convention!r}.")
-        for glob, axes in self.rules.items():
-            if not isinstance(axes, MatrixAxes | None):
-                raise TypeError(f"rules[{glob!r}] must be a MatrixAxes or None, got {axes!r}.")
-
-    def views(self, params: Any) -> tuple[View, ...]:
-        """One view per leaf, in order. Raises if a kernel could be read in more than one way."""
-        paths, leaves, _ = flatten_by_path(params)
-        shapes = dict(zip(paths, map(parameter_shape, paths, leaves), strict=True))
-        layers = equinox_layers(params)
-        views, questions = [], []
-        for path, leaf in zip(paths, leaves, strict=True):
-            readings: Readings = {
-                glob: axes for glob, axes in self.rules.items() if _matches(glob, path)
-            }
-            if not readings:
-                layer = layers.get(path.rpartition("/")[0])
-                readings = read_axes(path, shapes, self.convention, layer)
-                if len(readings) > 1:
-                    questions.append(_question(path, shapes[path], readings))
-            views.append(View.of(path, np.shape(leaf), next(iter(readings.values()))))
-        if questions:
+        if self.convention not in (None, *get_args(Convention)):
             raise ValueError(
-                "The layout of these parameters is ambiguous. For each, add the rule that fits to "
-                "layout=Layout(rules={...}); a * in a rule matches many paths.\n"
-                + "\n".join(questions)
+                f"convention must be 'flax', 'equinox' or 'torch', got {self.convention!r}."
             )
-        return tuple(views)
+        if not isinstance(self.scan_axis, int | np.integer | None):
+            raise TypeError(f"scan_axis must be an integer, got {self.scan_axis!r}.")
+        if not isinstance(self.rules, Mapping):
+            raise TypeError(
+                "rules must map paths to MatrixAxes or None, such as {'Dense_1': None}, got "
+                f"{self.rules!r}."
+            )
+        for glob, axes in self.rules.items():
+            if not (isinstance(glob, str) and isinstance(axes, MatrixAxes | None)):
+                raise TypeError(
+                    f"rules must map a string to a MatrixAxes or None, got {glob!r}: {axes!r}."
+                )
+
+    def labels(self, params: Any) -> Any:
+        """A tree like `params`, of "matrix" and "adam", for `optax.partition`.
+
+        A partition hides the biases from the rule that steps the matrices. So this layout
+        remembers how it read `params`, and reads any masked copy of them in the same way.
+
+        Examples:
+            >>> Layout().labels({"kernel": np.zeros((4, 8)), "bias": np.zeros(8)})
+            {'bias': 'adam', 'kernel': 'matrix'}
+        """
+        views = self.views(params)
+        if None not in dict(outline(params).shapes).values():
+            self._labelled.clear()
+            self._labelled.update(zip(flatten_by_path(params)[0], views, strict=True))
+        return label_tree(params, views)
 
     def describe(self, params: Any) -> str:
         """A table of each parameter's path, shape, matrix (in × out) and optimizer in `drosd`."""
         paths = flatten_by_path(params)[0]
         rows = [("path", "shape", "matrix", "optimizer")]
         for path, view in zip(paths, self.views(params), strict=True):
-            matrix = " × ".join(map(str, (*view.stack, view.fan_in, view.fan_out)))
-            role = (matrix, "drosd") if view.is_matrix else ("-", "adamw")
+            outputs = " + ".join(str(piece.fan_out) for piece in view.pieces)
+            sizes = *view.stack, view.fan_in, f"({outputs})" if view.split else outputs
+            role = (" × ".join(map(str, sizes)), "drosd") if view.is_matrix else ("-", "adamw")
             rows.append((path, str(view.shape), *role))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        unused = [glob for glob in self.rules if not any(_matches(glob, path) for path in paths)]
-        return "\n".join(lines + [f"The rule {glob!r} matches nothing." for glob in unused])
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def views(self, params: Any) -> tuple[View, ...]:
+        """One view per leaf, in order. Raises if a leaf could be read in more than one way."""
+        tree = outline(params)
+        visible = [(path, shape) for path, shape in tree.shapes if shape is not None]
+        known = {(path, view.shape) for path, view in self._labelled.items()}
+        if len(visible) < len(tree.shapes) and known.issuperset(visible):
+            return tuple(self._labelled[path] for path, _ in visible)
+        rules, typed = tuple(self.rules.items()), tuple(axes_by_type(params))
+        return _read(tree, rules, typed, self.convention, self.scan_axis)
 
 
 def check_layout(layout: Any) -> None:
@@ -92,10 +117,18 @@ def label_tree(params: Any, views: tuple[View, ...]) -> Any:
     return flatten_by_path(params)[2].unflatten(labels)
 
 
-def _matches(glob: str, path: str) -> bool:
-    return fnmatchcase(path, glob) or fnmatchcase(path, f"*/{glob}")
-
-
-def _question(path: str, shape: tuple[int, ...], readings: Readings) -> str:
-    options = (f'\n    "{path}": {axes},  # {meaning}' for meaning, axes in readings.items())
-    return f"  {path}, of shape {shape}:" + "".join(options)
+@functools.lru_cache(maxsize=32)  # Without `jit`, every update reads the tree.
+def _read(
+    found: Outline,
+    rules: AxesByName,
+    typed: AxesByName,
+    convention: str | None,
+    scan_axis: int | None,
+) -> tuple[View, ...]:
+    tree = Tree.of(dict(found.shapes))
+    ruled = match_rules(dict(rules), tree, found.filtered)
+    reader = Reader(tree, ruled, dict(typed), convention, scan_axis)
+    readings = reader.read()
+    if any(len(choices) > 1 for choices in readings.values()):
+        raise ValueError(explain(reader, readings))
+    return tuple(View.of(p.path, p.sizes, *readings[p.path].values()) for p in tree.visible)

@@ -1,10 +1,11 @@
 """Parameters by path, alike whether or not Flax has boxed them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import GetAttrKey, KeyPath
+import optax
+from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 
 def is_box(node: Any) -> bool:
@@ -24,7 +25,12 @@ def unbox(leaf: Any) -> Any:
 
 
 def path_name(path: KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+    """A key that is a tuple, as `flatten_dict` makes them, counts as its parts."""
+    keys = (
+        DictKey("/".join(map(str, key.key))) if isinstance(getattr(key, "key", 0), tuple) else key
+        for key in path
+    )
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
 def flatten_by_path(tree: Any) -> tuple[list[str], list[Any], Any]:
@@ -33,7 +39,29 @@ def flatten_by_path(tree: Any) -> tuple[list[str], list[Any], Any]:
     return [path_name(path) for path, _ in pairs], [unbox(leaf) for _, leaf in pairs], structure
 
 
-def parameter_shape(path: str, leaf: Any) -> tuple[int, ...]:
+class Outline(NamedTuple):
+    shapes: tuple[tuple[str, tuple[int, ...] | None], ...]  # By path; None under a mask.
+    filtered: tuple[str, ...]  # The paths at which the tree holds None.
+
+
+def outline(tree: Any) -> Outline:
+    def is_absent(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode | None)
+
+    shapes: dict[str, tuple[int, ...] | None] = {}
+    filtered = []
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_absent(x) or is_box(x)):
+        path = path_name(keys)
+        if path in shapes:
+            raise ValueError(f"Two parameters have the path {path!r}. Rename one of them.")
+        if node is None:
+            filtered.append(path)
+        else:
+            shapes[path] = None if is_absent(node) else _parameter_shape(path, unbox(node))
+    return Outline(tuple(shapes.items()), tuple(filtered))
+
+
+def _parameter_shape(path: str, leaf: Any) -> tuple[int, ...]:
     if isinstance(leaf, int | float | complex) and not isinstance(leaf, bool):
         return ()
     if not (hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.number)):
