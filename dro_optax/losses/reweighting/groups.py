@@ -23,7 +23,6 @@ _ENTRIES_PER_SUM = 1024  # a scatter adds one by one, so a longer sum would lose
 _LEAST_LOG_SHARE = -10.0  # below the leader's; from lower down a group would take long to return
 # Ascent alone circles the optimum for long. Leaning on the groups' recent losses damps that.
 _ASCENT, _DAMPING = 2.0, 3.0
-_RECENT = 4.0  # those losses are forgotten this much faster than the other variables
 
 
 class Mixture(NamedTuple):
@@ -101,11 +100,12 @@ class Groups(Reweighting):
         distance = duals.distance + step.size * (entries.mean(jnp.abs(gaps)) - duals.distance)
         leads = jnp.where(is_known, duals.means - level, 0)
         surprises = sums - masses * leads
-        history = jnp.maximum(duals.frequencies / (_RECENT * step.size), masses)
-        means = level + leads + surprises / safe_divisor(history)
+        # A group's variables move with its own rows, so those of a rare one are no noisier.
+        pace = step.size * 2 * jnp.sqrt(jnp.sum(frequencies > 0, dtype=gaps.dtype))
+        means = level + leads + surprises * pace / jnp.maximum(pace * masses, 1)
         # Exponentiated gradient ascent, in units of the losses' spread.
-        slopes = (leads + surprises / safe_divisor(frequencies)) / safe_divisor(distance)
-        log_shares = duals.log_shares + jnp.clip(_ASCENT * step.size * slopes, -1, 1)
+        slopes = (frequencies * leads + surprises) / safe_divisor(distance)
+        log_shares = duals.log_shares + jnp.clip(_ASCENT * pace * slopes, -1, 1)
         log_shares -= log_shares.max(where=frequencies > 0, initial=log_shares.min())
         log_shares = jnp.where(frequencies > 0, jnp.maximum(log_shares, _LEAST_LOG_SHARE), 0)
         value = level + validity * jnp.sum(ratios * sums)

@@ -44,7 +44,9 @@ def move_level(
     losses = stop_gradient(entries.losses)
     mean = losses[0] + entries.mean(losses - losses[0])
     distance = entries.mean(jnp.abs(losses - jnp.where(step.is_first, mean, old.level)))
-    start = Level(mean, jnp.zeros_like(mean), spread_to_scale * distance, distance, jnp.ones_like(mean))
+    start = Level(
+        mean, jnp.zeros_like(mean), spread_to_scale * distance, distance, jnp.ones_like(mean)
+    )
 
     distance = old.distance + step.size * (distance - old.distance)
     running_ratio = old.mean_ratio + step.size * (mean_ratio - old.mean_ratio)
@@ -54,7 +56,9 @@ def move_level(
         + distance * jnp.maximum(1 - running_ratio, 0) ** 2
     )
     move = old.remainder + step.size * reach * (mean_ratio - 1)
-    move = jnp.clip(move, jnp.minimum(losses.min() - old.level, 0), jnp.maximum(losses.max() - old.level, 0))
+    move = jnp.clip(
+        move, jnp.minimum(losses.min() - old.level, 0), jnp.maximum(losses.max() - old.level, 0)
+    )
     level = old.level + move
     moved = Level(level, move - (level - old.level), scale, distance, running_ratio)
     return Level(*(jnp.where(old.distance > 0, a, b) for a, b in zip(moved, start, strict=True)))
