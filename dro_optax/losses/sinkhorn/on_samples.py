@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -22,12 +23,15 @@ from dro_optax.losses.dual import (
 
 @jax.jit
 def _masked_dual(losses: Array, mask: Array, rows: Rows, dual: Dual) -> Array:
+    """`mask` is [n, m], or [n, 1] if it leaves out whole rows only."""
     mask *= jnp.sign(jax.lax.stop_gradient(rows.weights))[:, None]
-    losses = jnp.where(mask == 0, 0, losses)
-    masses = normalize_masses(jnp.where((mask == 0).all(-1, keepdims=True), 1, mask))
+    losses, masses = jnp.where(mask == 0, 0, losses), None
+    if mask.shape[1] > 1:
+        masses = normalize_masses(jnp.where((mask == 0).all(-1, keepdims=True), 1, mask))
     samples, shares = WeightedSamples(losses, masses=masses), rows.normalized()
     value = estimate_at(samples, shares, dual, find_temperature(samples, shares, dual)).value
-    counted = rows.weights[:, None] * masses * losses.shape[1]
+    counted = rows.weights[:, None] * (1 if masses is None else masses * losses.shape[1])
+    counted = jnp.broadcast_to(counted, losses.shape)
     total, count = (rows.across_devices(each.sum()) for each in (counted * losses, counted))
     return no_lower_than(total / safe_divisor(count), value)
 
@@ -64,6 +68,7 @@ def sinkhorn_loss(
     array = as_floats(jnp.asarray(join_lists(losses)))
     if array.ndim != 2 or array.size == 0:
         raise ValueError(f"losses must have non-empty shape [rows, samples], got {array.shape}.")
-    mask = as_masses(array.shape, where, None, array.dtype)
+    shape = array.shape if np.ndim(join_lists(where)) > 1 else array.shape[:1]
+    mask = as_masses(shape, where, None, array.dtype).reshape(len(array), -1)
     rows = Rows(as_masses(array.shape[:1], None, weights, array.dtype) * mask.max(-1), axis_name)
     return _masked_dual(array, mask, rows, make_dual(epsilon, radius, multiplier, array.dtype))
