@@ -28,7 +28,7 @@ class Constraint:
     Examples:
         >>> import jax, dro_optax as dro
         >>> budget = dro.Constraint(lambda amounts: amounts.sum(), upper=2.0)
-        >>> loss = lambda amounts, wishes: ((amounts - wishes) ** 2).sum(1)
+        >>> loss = lambda amounts, wishes: ((amounts[None] - wishes) ** 2).sum(1)
         >>> options = dict(ambiguity=dro.SampleAverage(), constraints=[budget])
         >>> solution = dro.solve(loss, [0, 0], jax.random.key(0), [[1.0, 3.0]], **options)
         >>> print(f"{solution.params[1]:.3f} {solution.shadow_prices[0]:.3f}")

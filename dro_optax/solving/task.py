@@ -29,7 +29,7 @@ from dro_optax.solving.status import Status
 
 _SAMPLES_IN_ALL = 2**14
 _COPIES = 8
-_STEPS, _STEPS_PER_PARAMETER = 1000, 100
+_STEPS, _STEPS_PER_PARAMETER, _STEPS_FOR_CONSTRAINTS = 1000, 100, 5000
 _CHECKING_STEPS = 30
 
 
@@ -128,8 +128,9 @@ class Task:
         if self.training:
             return self._fit_on_minibatches(ambiguity, data, show)
         count = len(self.start)
-        steps = self.steps or _STEPS + _STEPS_PER_PARAMETER * count * (count <= MOST_DENSE)
-        return self._fit_on_all_rows(ambiguity, data, self.start, steps, show)
+        steps = _STEPS + _STEPS_PER_PARAMETER * count * (count <= MOST_DENSE)
+        steps += _STEPS_FOR_CONSTRAINTS if self.constraints else 0
+        return self._fit_on_all_rows(ambiguity, data, self.start, self.steps or steps, show)
 
     def check_projection_near(self, fit: Fit) -> None:
         """Two chained projections may disagree only where the fit has gone."""

@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 
 from dro_optax.solving.numerics.bfgs import NO_PROJECTION, Point
+from dro_optax.solving.numerics.faces import Faces
 from dro_optax.solving.numerics.limits import (
     Limits,
     Units,
@@ -107,14 +108,14 @@ class ConstrainedSearch(Search):
 
     def improve(self, point: Point, scale: Scale, attempt: int) -> Point:
         """Alternates descents with updates of the prices, and ends at a feasible point."""
-        inverse = self.first_inverse(point, scale, attempt)
+        inverse = self.first_inverse(point, scale, attempt, has_ridge=attempt % 2 == 0)
         slopes = self._units(point.position, scale._replace(metric=inverse.metric)).slopes
         finest, position = self.problem.resolution, point.position
         penalty, residual = _FIRST_PENALTY, 0.1
         for _ in range(_ROUNDS):
             self._stiffness = penalty / scale.reach / slopes**2
             resolution = max(1e-4 * residual, finest)
-            point = self.descend(self.evaluate(position), inverse, scale, attempt, resolution)
+            point = self.descend(self.evaluate(position), inverse, attempt, resolution)
             if not point.is_finite or (point.has_run_off and penalty >= _LAST_PENALTY):
                 break
             if point.has_run_off:  # either the problem is unbounded or the penalty is too weak
@@ -136,9 +137,8 @@ class ConstrainedSearch(Search):
         units = self._units(position, scale)
         if (np.abs(units.excess) <= 0.1 * units.tolerances).all():
             return position
-        gradients = self.problem.sensitivity(position).gradients
         projection = self.problem.projection
-        return least_violation(self.limits, units, position, projection, gradients).position
+        return least_violation(self.limits, units, position, projection, scale.gradients).position
 
     def choose(self, best: Point, point: Point) -> tuple[float, Point]:
         if not self.is_feasible(best.position):
@@ -147,7 +147,11 @@ class ConstrainedSearch(Search):
             return 0.0, best
         return super().choose(best, point)
 
-    def gap(self, point: Point, scale: Scale, enough: float) -> Gap:
-        gap = super().gap(point, scale, enough)
+    def gap(self, point: Point, scale: Scale, enough: float, faces: Faces | None = None) -> Gap:
+        values, jacobian = self.limits.linearise(point.position)
+        entries, signs, bounds = self.limits.sides()
+        faces = Faces(signs[:, None] * jacobian[entries], signs * (bounds - values[entries]))
+        gap = super().gap(point, scale, enough, Faces(*map(np.nan_to_num, faces)))
         self.multipliers = gap.weights @ np.array(self._cut_prices)
+        np.add.at(self.multipliers, entries, signs * gap.multipliers)
         return gap if self.is_feasible(point.position) else gap._replace(bound=np.inf)

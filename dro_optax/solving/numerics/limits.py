@@ -28,6 +28,12 @@ class Limits(NamedTuple):
         """Positive above the upper bound, and negative below the lower one."""
         return values - np.clip(values, self.lower, self.upper)
 
+    def sides(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each finite bound: its entry, 1 if it is an upper one or else −1, and its value."""
+        bounds = np.stack([self.lower, self.upper])
+        is_upper, entries = np.nonzero(np.isfinite(bounds))
+        return entries, 2 * is_upper - 1, bounds[is_upper, entries]
+
     def only(self, is_kept: np.ndarray) -> "Limits":
         lower, upper = np.where(is_kept, self.lower, -np.inf), np.where(is_kept, self.upper, np.inf)
         return self._replace(lower=lower, upper=upper)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from dro_optax.solving.numerics.bfgs import (
     Projection,
     bfgs_steps,
 )
+from dro_optax.solving.numerics.faces import Faces, WhitenedProjection
 from dro_optax.solving.numerics.metric import Metric, Sensitivity, dense_metric, diagonal_metric
 from dro_optax.solving.numerics.optimality import Gap, bound_gap
 from dro_optax.solving.status import Status
@@ -25,8 +27,9 @@ from dro_optax.solving.status import Status
 MOST_DENSE = 1000  # parameters; beyond, a matrix of them costs more than it saves
 _ATTEMPTS = 8
 # Bounds on the gap, relative to the value: one to aim for, and one to accept when gains end.
-_AIM, _ACCEPTED = 3e-4, 3e-3
+_AIM, _ACCEPTED = 3e-5, 3e-3
 _PATIENCE = 10
+_MOST_FOR_WHITENED_PROJECTION = 100  # parameters; each call solves a problem in all the faces
 _JITTER = 1e-3
 _NUMBERS_IN_CUTS = 2**23
 
@@ -54,6 +57,7 @@ class Scale(NamedTuple):
 
     metric: Metric
     diagonal: Metric
+    gradients: np.ndarray  # of the rows, from which both come
     reach: float  # the size of the losses, and so the length of a long move
     negligible: float  # a change of value that rounding could make
 
@@ -74,6 +78,7 @@ class Search:
         self.cuts: deque[Point] = deque(maxlen=self.most_cuts)
         self.history: list[float] = []
         self._latest_values: deque[float] = deque(maxlen=20)
+        self._aim = max(_AIM, problem.resolution**0.5)
         self._random = np.random.default_rng(0)
 
     def run(self) -> Outcome:
@@ -109,11 +114,11 @@ class Search:
                 break
             scale = self.measure(best)
             size = max(abs(best.value), 0.01 * scale.reach)
-            excess = (self.gap(best, scale, _AIM * size).bound - scale.negligible) / size
-            idle = 0 if gain > 0.1 * _AIM * size else idle + 1
+            excess = (self.gap(best, scale, self._aim * size).bound - scale.negligible) / size
+            idle = 0 if gain > max(0.1 * self._aim, 1e-4) * size else idle + 1
             is_out_of_steps = len(self.history) > self.max_steps
             is_last = is_out_of_steps or idle == 3 or attempt == _ATTEMPTS - 1
-            if excess <= (_ACCEPTED if idle or is_last else _AIM):
+            if excess <= (_ACCEPTED if idle or is_last else self._aim):
                 return best, Status.CONVERGED
             if is_out_of_steps:
                 return best, Status.OUT_OF_STEPS
@@ -143,9 +148,9 @@ class Search:
             return np.inf, point
         return (best.value - point.value, point) if point.value < best.value else (0.0, best)
 
-    def gap(self, point: Point, scale: Scale, enough: float) -> Gap:
+    def gap(self, point: Point, scale: Scale, enough: float, faces: Faces | None = None) -> Gap:
         projection = self.problem.projection
-        return bound_gap(point, self.cuts, scale.metric, scale.reach, projection, enough)
+        return bound_gap(point, self.cuts, scale.metric, scale.reach, faces, projection, enough)
 
     def measure(self, point: Point) -> Scale:
         problem = self.problem
@@ -156,24 +161,30 @@ class Search:
         # The second term ends the chase after an optimum of exactly zero.
         spreads = np.linalg.norm(np.nan_to_num(gradients, posinf=0, neginf=0), axis=0)
         negligible = 10 * problem.rounding * (spreads @ np.abs(point.position)) + self._zero()
-        return Scale(metric, diagonal, reach, negligible)
+        return Scale(metric, diagonal, gradients, reach, negligible)
 
     def _zero(self) -> float:
         return self.problem.rounding * np.fmin(abs(self.history[0]), 1)
 
     def improve(self, point: Point, scale: Scale, attempt: int) -> Point:
-        inverse = self.first_inverse(point, scale, attempt)
-        return self.descend(point, inverse, scale, attempt, self.problem.resolution)
+        inverse = self.first_inverse(point, scale, attempt, has_ridge=attempt % 2 == 1)
+        return self.descend(point, inverse, attempt, self.problem.resolution)
 
     def _follows_faces(self, attempt: int) -> bool:
         """Following a set's faces is quick, but can stall on kinks, where a penalty does not."""
         is_turn = attempt == 0 or (not self.is_dense and attempt % 2 == 0)
         return self.problem.projection is not NO_PROJECTION and is_turn
 
-    def first_inverse(self, point: Point, scale: Scale, attempt: int) -> Inverse:
+    def first_inverse(self, point: Point, scale: Scale, attempt: int, has_ridge: bool) -> Inverse:
         if self._follows_faces(attempt) or not self.is_dense:
             slope = np.linalg.norm(scale.diagonal.whiten_gradient(point.gradient))
             return LimitedInverse(scale.diagonal, scale.reach / (slope**2 or 1))
+        extent = np.abs(point.position).max()
+        if has_ridge and extent:
+            # A parameter that hardly moves the losses may yet be hemmed in by its limits.
+            ridge = scale.reach / extent * np.eye(len(point.position))
+            metric = dense_metric(np.vstack([scale.gradients, ridge]), self.problem.data_rounding)
+            return DenseInverse(metric, scale.reach)
         return DenseInverse(self.trusted_metric(point, scale), scale.reach)
 
     def trusted_metric(self, point: Point, scale: Scale) -> Metric:
@@ -192,17 +203,29 @@ class Search:
     def _probe(self, point: Point, metric: Metric, length: float) -> Point:
         direction = self._random.standard_normal(len(point.position))
         move = metric.move(length * direction / np.linalg.norm(direction))
-        return self.evaluate(self.problem.projection.apply(point.position + move))
+        return self.evaluate(self._projection_for(metric).apply(point.position + move))
+
+    def _projection_for(self, metric: Metric) -> Projection:
+        """Onto the point of the set that is nearest in this metric, where that is affordable."""
+        projection = self.problem.projection
+        if projection is NO_PROJECTION or len(metric.spreads) > _MOST_FOR_WHITENED_PROJECTION:
+            return projection
+        whitened = WhitenedProjection(projection, metric)
+        return Projection(whitened.apply, whitened.tangent)
 
     def descend(
-        self, point: Point, inverse: Inverse, scale: Scale, attempt: int, resolution: float
+        self, point: Point, inverse: Inverse, attempt: int, resolution: float
     ) -> Point:
         """Takes steps until they gain under `resolution` of the value, or of all gains so far."""
-        projection = self.problem.projection
+        projection, metric = self.problem.projection, inverse.metric
         if projection is NO_PROJECTION or self._follows_faces(attempt):
             steps = bfgs_steps(self.evaluate, point, inverse, projection)
         else:
-            steps = bfgs_steps(functools.partial(self._penalised, inverse.metric), point, inverse)
+            projection = self._projection_for(metric)
+            penalised = functools.partial(self._penalised, projection, metric)
+            steps = bfgs_steps(penalised, point, inverse)
+        if self._follows_faces(attempt) and self.is_dense:  # under raw columns it can crawl
+            steps = itertools.islice(steps, 100 + 2 * len(point.position))
         count = len(point.position) if isinstance(inverse, DenseInverse) else 0
         patience, lowest = _PATIENCE + count // 4, [point.value]
         promises: deque[float] = deque(maxlen=3 + count // 4)
@@ -221,9 +244,8 @@ class Search:
             return point
         return self.evaluate(projection.apply(point.position))
 
-    def _penalised(self, metric: Metric, position: np.ndarray) -> Point:
+    def _penalised(self, projection: Projection, metric: Metric, position: np.ndarray) -> Point:
         """The value at the nearest point of the set, plus the way there: the same minima."""
-        projection = self.problem.projection
         inside = self.evaluate(projection.apply(position))
         outside = metric.whiten_move(position - inside.position)
         distance = np.linalg.norm(outside)

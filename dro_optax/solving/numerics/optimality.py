@@ -2,24 +2,26 @@
 
 Each evaluation of a convex objective gives a cut, a plane that lies below it. So does any mean
 of cuts. If a mean is nearly level and nearly touches the point, nothing nearby is much lower.
+A slope that only pushes against faces of the feasible set counts as level.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
 
 from dro_optax.solving.numerics.bfgs import NO_PROJECTION, Point, Projection
+from dro_optax.solving.numerics.faces import Faces, find_face, non_negative_weights, seen_from
 from dro_optax.solving.numerics.metric import Metric
 
-_MAX_FACES = 60
-_PROBE_LENGTHS = 1e-2, 1e-5  # of the reach
+_MAX_ROUNDS = 60
+_PROBE_LENGTHS = 1e-1, 1e-4  # of the reach
 
 
 class Gap(NamedTuple):
     bound: float  # on the gain from any move within the reach
     weights: np.ndarray  # of the cuts in their best mean
+    multipliers: np.ndarray  # of the faces that were given
 
 
 def bound_gap(
@@ -27,57 +29,38 @@ def bound_gap(
     cuts: Sequence[Point],
     metric: Metric,
     reach: float,
+    faces: Faces | None = None,
     projection: Projection = NO_PROJECTION,
     enough: float = 0.0,
 ) -> Gap:
-    """The cuts' bound for moves no longer than `reach`. It stops refining at `enough`."""
+    """The cuts' bound for feasible moves no longer than `reach`, refined until it is `enough`."""
+
+    def as_rows(slopes: np.ndarray, errors: np.ndarray, is_cut: bool) -> np.ndarray:
+        # A cut that passes above the point, through noise or concavity, is as suspect as one below.
+        shares = np.full(len(errors), is_cut)
+        return np.c_[metric.whiten_gradient(slopes), np.abs(errors) / reach, shares]
+
     positions, values, gradients = map(np.array, zip(*cuts, strict=True))
     heights = values + np.sum(gradients * (point.position - positions), 1)
-    # A cut that passes above the point, through noise or concavity, is as suspect as one below.
-    errors = np.abs(point.value - heights) / reach
-    columns = np.c_[metric.whiten_gradient(gradients), errors, np.ones(len(cuts))]
+    rows = as_rows(gradients, point.value - heights, is_cut=True)
+    if faces is not None:
+        rows = np.vstack([rows, as_rows(*faces, is_cut=False)])
+    given = len(rows)
 
-    for _ in range(_MAX_FACES):
-        weights = _shortest_mean(columns)
-        mean = weights @ columns
-        gap = Gap(reach * (np.linalg.norm(mean[:-2]) + mean[-2]), weights[: len(cuts)])
-        if projection is NO_PROJECTION or not gap.bound > enough:
+    for _ in range(_MAX_ROUNDS):
+        weights = non_negative_weights(rows)
+        weights /= weights @ rows[:, -1]
+        mean = weights @ rows[:, :-1]
+        bound = reach * (np.linalg.norm(mean[:-1]) + mean[-1])
+        if projection is NO_PROJECTION or not enough < bound < np.inf:
             break
-        # Where a move downhill leaves the set, projecting it shows a face that blocks the way.
-        moves = -gap.weights @ gradients, -metric.move(mean[:-2])
-        faces = [
-            _face(point.position, length * reach * _unit(move, metric), projection, metric, reach)
-            for move in moves
-            for length in _PROBE_LENGTHS
-        ]
-        if not np.any(faces):
+        # Both the plain gradient and the way that is still open may leave the set.
+        downhill = -metric.gradient(weights[:given] @ rows[:given, :-2]), -metric.move(mean[:-1])
+        moves = [each / (np.linalg.norm(metric.whiten_move(each)) or 1) for each in downhill]
+        probes = [point.position + part * reach * move for move in moves for part in _PROBE_LENGTHS]
+        found = filter(None, (find_face(projection, probe) for probe in probes))
+        new = as_rows(*seen_from(point.position, found), is_cut=False)
+        if not (new[:, :-1] @ mean < 0).any():  # no new face would shorten the mean
             break
-        columns = np.vstack([columns, *faces])
-    return gap
-
-
-def _unit(move: np.ndarray, metric: Metric) -> np.ndarray:
-    return move / (np.linalg.norm(metric.whiten_move(move)) or 1)
-
-
-def _face(
-    position: np.ndarray, move: np.ndarray, projection: Projection, metric: Metric, reach: float
-) -> np.ndarray:
-    """A plane that bounds the set: its whitened normal, its distance, and no weight."""
-    onto = projection.apply(position + move)
-    normal = position + move - onto
-    # Where the projection moved a coordinate by mere rounding, that says nothing of the set.
-    if not (np.abs(normal) > 1e-11 * np.abs(onto)).any():
-        return np.zeros(len(move) + 2)
-    whitened = metric.whiten_gradient(normal)
-    return np.r_[whitened, abs(normal @ (onto - position)) / reach, 0] / np.linalg.norm(whitened)
-
-
-def _shortest_mean(columns: np.ndarray) -> np.ndarray:
-    """Non-negative weights that make the last entry of the sum 1, and the others least."""
-    lengths = np.linalg.norm(columns, axis=1)
-    lengths = np.where(lengths > 0, lengths, 1)
-    scaled = np.nan_to_num(columns / lengths[:, None])
-    target = np.r_[np.zeros(columns.shape[1] - 1), 1]
-    weights = optimize.nnls(scaled.T, target, maxiter=30 * len(columns))[0] / lengths
-    return weights / (weights @ columns[:, -1])
+        rows = np.vstack([rows, new])
+    return Gap(bound, weights[: len(cuts)], weights[len(cuts) : given])

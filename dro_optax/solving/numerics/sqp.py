@@ -31,13 +31,9 @@ def run_sqp(
     on_step: Callable[[float], None],
 ) -> tuple[np.ndarray, np.ndarray]:
     """The position that SLSQP reaches, and its multipliers: positive at upper bounds."""
-    is_equality = limits.lower == limits.upper
-    kinds = is_equality, np.isfinite(limits.lower), np.isfinite(limits.upper)
-    groups = [np.flatnonzero(kinds[0]), *(np.flatnonzero(k & ~is_equality) for k in kinds[1:])]
-    entries = np.concatenate(groups)
-    signs = np.repeat([1, 1, -1], [len(group) for group in groups])
-    bounds = np.where(signs > 0, limits.lower[entries], limits.upper[entries])
-    factors = signs / slopes[entries]
+    entries, signs, bounds = limits.sides()
+    factors, is_equality = -signs / slopes[entries], (limits.lower == limits.upper)[entries]
+    parts = {"eq": np.flatnonzero(is_equality & (signs > 0)), "ineq": np.flatnonzero(~is_equality)}
 
     def position(whitened: np.ndarray) -> np.ndarray:
         return start.position + metric.move(reach * whitened)
@@ -47,18 +43,17 @@ def run_sqp(
         change = (point.value - start.value) / reach if point.is_finite else np.inf
         return change, metric.whiten_gradient(point.gradient)
 
-    def slacks(part: slice, whitened: np.ndarray) -> np.ndarray:
+    def slacks(part: np.ndarray, whitened: np.ndarray) -> np.ndarray:
         values = limits.penalise(position(whitened), limits.lower, limits.upper, 0 * slopes)[0]
         return (factors * (values[entries] - bounds) / reach)[part]
 
-    def normals(part: slice, whitened: np.ndarray) -> np.ndarray:
+    def normals(part: np.ndarray, whitened: np.ndarray) -> np.ndarray:
         jacobian = limits.linearise(position(whitened))[1]
         return factors[part, None] * metric.whiten_gradient(jacobian[entries[part]])
 
     def callback(intermediate_result: optimize.OptimizeResult) -> None:
         on_step(start.value + reach * intermediate_result.fun)
 
-    parts = {"eq": slice(len(groups[0])), "ineq": slice(len(groups[0]), None)}
     result = optimize.minimize(
         objective,
         np.zeros_like(start.position),
@@ -71,13 +66,13 @@ def run_sqp(
                 "jac": functools.partial(normals, part),
             }
             for kind, part in parts.items()
-            if len(entries[part])
+            if len(part)
         ],
         callback=callback,
         options={"maxiter": steps, "ftol": 1e-2 * resolution},
     )
-    prices = np.zeros(len(slopes))
-    np.add.at(prices, entries, -factors * result.multipliers)
+    prices, order = np.zeros(len(slopes)), np.concatenate(list(parts.values()))
+    np.add.at(prices, entries[order], -factors[order] * result.multipliers)
     # SLSQP can end anywhere when its subproblem is singular or its line search meets a kink.
     is_sane = np.abs(np.r_[result.x, result.fun]).max() < 1e6
     has_sane_prices = is_sane and np.abs(result.multipliers).max(initial=0) < 1e3
