@@ -12,7 +12,7 @@ from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.layout.view import MatrixAxes
 from dro_optax.steps.migration import *  # noqa: F403
 from dro_optax.steps.moment_set import moment_set_value, scale_by_moment_set
-from dro_optax.steps.norms import L1, Frobenius, Nuclear, Schatten
+from dro_optax.steps.norms import L1, Frobenius, Norm, Nuclear, Schatten
 from dro_optax.steps.radius import GradientNoise, MicrobatchNoise
 from dro_optax.steps.rules import scale_by_running_norm, scale_by_shrinkage, scale_by_wasserstein
 from dro_optax.steps.whitening import *  # noqa: F403
@@ -24,6 +24,7 @@ __all__ = [
     "Layout",
     "MatrixAxes",
     "MicrobatchNoise",
+    "Norm",
     "Nuclear",
     "Polar",
     "Schatten",

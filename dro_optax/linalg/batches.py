@@ -1,7 +1,6 @@
 """Runs a function over many matrices with one compiled body and a bounded workspace."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,24 +8,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dro_optax.linalg.meshes import mesh_of, shard_over_matrices
+from dro_optax.linalg.meshes import shard_over_matrices, shared_mesh
+from dro_optax.linalg.platforms import Platform
 
 Item = TypeVar("Item")
 """A pytree whose arrays share a leading axis, with one entry per matrix."""
+Function = Callable[[Any, Any], Any]
+"""(item, what goes with it) -> an item of the same shapes and types."""
 
 
-def batch_limit(entries: int) -> int:
+def batch_limit(platform: Platform, entries: int) -> int:
     """How many matrices of this many entries to work on at once.
 
     A CPU wants a batch to stay in its cache; an accelerator wants few, large launches.
     """
-    budget = 2**18 if jax.default_backend() == "cpu" else 2**26
+    budget = 2**18 if platform == "cpu" else 2**26
     return max(1, budget // max(1, entries))
 
 
-def map_stack(function: Callable[[Item, Any], Item], item: Item, fixed: Any, limit: int) -> Item:
+def map_stack(function: Function, item: Item, fixed: Any, limit: int) -> Item:
     """`function(item, fixed)`, run in place on at most `limit` entries at a time on each device."""
-    if mesh := mesh_of(item):
+    if mesh := shared_mesh(item):
         return shard_over_matrices(
             functools.partial(map_stack, function, limit=limit), mesh, item, fixed
         )
@@ -52,47 +54,51 @@ def map_stack(function: Callable[[Item, Any], Item], item: Item, fixed: Any, lim
 
 
 def map_list(
-    function: Callable[[Item, Any], Item], items: list[Item], fixed: list[Any], limit: int
+    function: Function, items: list[Item], fixed: list[Any], limit: int, *, unroll: bool
 ) -> list[Item]:
-    """`function` on stacks of at most `limit` of these items, which all have the same shapes.
+    """`function` on at most `limit` of these items at a time, joined along their leading axis.
 
-    Unrolling would compile `function` for each stack, and stacking them all would copy them all.
-    Instead a loop picks out a few items at a time, and puts the results back in their place.
+    The items all have the same shapes. Unless unrolled, a loop picks out a few at a time and puts
+    the results back in their place, so `function` is compiled once, and not all are copied at once.
     """
-    # On a mesh all are dealt out at once, which keeps collectives out of the loop.
-    batches, size = _even_batches(len(items), len(items) if mesh_of(items) else limit)
-    starts = range(0, len(items), size)
-
-    def pick(start: int, items: list[Item]) -> list[tuple[Item, Any]]:
-        indices = (min(start + offset, len(items) - 1) for offset in range(size))
-        return [(items[index], fixed[index]) for index in indices]
-
-    def run(picked: list[tuple[Item, Any]]) -> list[Item]:
-        result = function(*jax.tree.map(lambda *parts: jnp.stack(parts), *picked))
-        return [jax.tree.map(operator.itemgetter(index), result) for index in range(size)]
-
-    if batches == 1:
-        return run(pick(0, items))
-
-    def run_batch(batch: jax.Array, items: list[Item]) -> list[Item]:
-        results = run(
-            lax.switch(batch, [functools.partial(pick, start, items) for start in starts])
-        )
+    batches, size = _even_batches(len(items), limit)
+    groups = [(items[at : at + size], fixed[at : at + size]) for at in range(0, len(items), size)]
+    if unroll or batches == 1:
         return [
-            item
-            for index, start in enumerate(starts)
-            for item in lax.cond(batch == index, _put, _keep, items[start : start + size], results)
+            result
+            for group, given in groups
+            for result in _split(function(_join(group), _join(given)), len(group))
         ]
 
-    return lax.fori_loop(0, batches, run_batch, items)
+    def run_batch(batch: jax.Array, done: list[list[Item]]) -> list[list[Item]]:
+        def pick(first: int, stop: int) -> tuple[Item, Any]:
+            if stop - first == 1:  # The last group is filled up with repeats.
+                group, given = ((part * size)[:size] for part in (done[first], groups[first][1]))
+                return _join(group), _join(given)
+            middle = (first + stop) // 2
+            return lax.cond(batch < middle, lambda: pick(first, middle), lambda: pick(middle, stop))
+
+        result = function(*pick(0, len(groups)))
+        return [
+            lax.cond(batch == index, put, lambda group, _: group, group, result)
+            for index, group in enumerate(done)
+        ]
+
+    def put(group: list[Item], result: Item) -> list[Item]:
+        return _split(result, size)[: len(group)]
+
+    done = lax.fori_loop(0, len(groups), run_batch, [group for group, _ in groups])
+    return [item for group in done for item in group]
 
 
-def _keep(old: list[Item], new: list[Item]) -> list[Item]:
-    return old
+def _join(items: list[Item]) -> Item:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *items)
 
 
-def _put(old: list[Item], new: list[Item]) -> list[Item]:
-    return new[: len(old)]
+def _split(item: Item, count: int) -> list[Item]:
+    leaves, structure = jax.tree.flatten(item)
+    parts = (lax.split(x, [len(x) // count] * count) if count > 1 else [x] for x in leaves)
+    return list(map(structure.unflatten, zip(*parts, strict=True)))
 
 
 def _even_batches(length: int, limit: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 
-from dro_optax.linalg.arrays import adjoint
+from dro_optax.linalg.arrays import adjoint, inner
 
 Triangle = list[list[jax.Array]]
 """Row i holds blocks 0 to i."""
@@ -26,6 +26,16 @@ def spans(size: int, parts: int, unit: int) -> list[slice]:
 
 def triangle(count: int, block: Callable[[int, int], jax.Array]) -> Triangle:
     return [[block(i, j) for j in range(i + 1)] for i in range(count)]
+
+
+def squared_norm(blocks: Triangle) -> jax.Array:
+    """The squared Frobenius norm of each Hermitian matrix."""
+    squares = (
+        (1 if i == j else 2) * inner(block, block)
+        for i, row in enumerate(blocks)
+        for j, block in enumerate(row)
+    )
+    return jnp.asarray(sum(squares))
 
 
 def join_hermitian(blocks: Triangle) -> jax.Array:

@@ -35,40 +35,46 @@ def zolotarev_rational(poles: int) -> Rational:
     return Rational(constant, constant * weights, shifts, (high - low) / (high + low))
 
 
-Quintic = tuple[float, float, float]
-"""The coefficients of σ, σ³ and σ⁵."""
+Polynomial = tuple[float, ...]
+"""The coefficients of σ, σ³, σ⁵ and so on."""
 
-# Fitting a wider range than this makes a quintic dip so near zero that rounding flips signs.
-_WIDEST_FIT = 0.024
+# Fitting a wider range than this over its degree makes a polynomial dip so near zero that rounding
+# flips signs.
+_WIDEST_FIT = 0.12
 
 
 @functools.cache
-def minimax_quintics(low: float, high: float, error: float, margin: float) -> tuple[Quintic, ...]:
-    """Odd quintics that, composed, bring [low, high] within `error` of 1.
+def minimax_polynomials(
+    low: float, high: float, error: float, margin: float, degrees: tuple[int, ...] = ()
+) -> tuple[Polynomial, ...]:
+    """Odd polynomials that, composed, bring [low, high] within `error` of 1.
 
-    Each is the best for the range that the last one left (Polar Express, arXiv 2505.16932),
-    widened by the share `margin`, because a quintic explodes just past its range.
+    The first have these degrees, each 5 or 9, and the rest are quintics. Each is the best for the
+    range that the last one left (Polar Express, arXiv 2505.16932), widened by the share `margin`,
+    because it explodes just past that range.
     """
-    quintics = []
+    polynomials: list[Polynomial] = []
+    remaining = iter(degrees)
     while (reached := max(1 - low, high - 1)) > max(error, 1e-14):
+        powers = np.arange(1, next(remaining, 5) + 1, 2)
         high *= 1 + min(margin, reached)
-        fit = _remez(max(low / high, _WIDEST_FIT)) / high ** np.array([1, 3, 5])
-        low, high = (float(fit @ [x, x**3, x**5]) for x in (low, high))
+        fit = _remez(max(low / high, _WIDEST_FIT / powers[-1]), powers) / high**powers
+        low, high = (float(fit @ x**powers) for x in (low, high))
         centre = (low + high) / 2
-        a, b, c = map(float, fit / centre)
-        quintics.append((a, b, c))
+        polynomials.append(tuple(map(float, fit / centre)))
         low, high = low / centre, high / centre
-    return tuple(quintics)
+    return tuple(polynomials)
 
 
-def _remez(low: float) -> np.ndarray:
-    """The odd quintic nearest to 1 on [low, 1]."""
+def _remez(low: float, powers: np.ndarray) -> np.ndarray:
+    """The polynomial in these odd powers that is nearest to 1 on [low, 1]."""
     if low > 1 - 1e-3:
-        # The exchange is ill-conditioned here, and its limit is Taylor's polynomial.
-        return np.array([15, -10, 3]) / 8 / ((low + 1) / 2) ** np.array([1, 3, 5])
-    extremes = np.linspace(low, 1, 4)
+        # The exchange is ill-conditioned here, and its limit is Taylor's quintic.
+        return np.array([15, -10, 3]) / 8 / ((low + 1) / 2) ** powers
+    extremes = np.linspace(low, 1, len(powers) + 1)
+    signs = (-1) ** np.arange(len(extremes))
     for _ in range(20):
-        system = np.stack([extremes, extremes**3, extremes**5, [1, -1, 1, -1]], axis=1)
-        fit = np.linalg.solve(system, np.ones(4))[:3]
-        extremes[1:3] = np.sqrt(np.sort(np.roots(fit[::-1] * [5, 3, 1]).real))
+        system = np.column_stack([extremes[:, None] ** powers, signs])
+        fit = np.linalg.solve(system, np.ones(len(extremes)))[:-1]
+        extremes[1:-1] = np.sqrt(np.sort(np.roots((fit * powers)[::-1]).real))
     return fit

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from dro_optax._common.meshes import mesh_of
 
-def mesh_of(arrays: Any) -> AbstractMesh | None:
+
+def shared_mesh(arrays: Any) -> AbstractMesh | None:
     """The mesh of these arrays, unless they are on one device or already inside `shard_map`."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
-    return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
+    mesh = mesh_of(arrays)
+    return mesh if mesh and mesh.size > 1 and not mesh.manual_axes else None
 
 
 def shard_over_matrices(function: Callable[..., Any], mesh: AbstractMesh, *stacks: Any) -> Any:
@@ -39,19 +41,21 @@ def shard_over_matrices(function: Callable[..., Any], mesh: AbstractMesh, *stack
 def keeping_sharding(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
     """`function(*arguments)`, free to reshape and contract, with results sharded as `like` is."""
     mesh = mesh_of(like)
-    if mesh is None:
-        return function(*arguments)
-    if mesh.explicit_axes:
+    if mesh and mesh.explicit_axes:
         shardings = jax.tree.map(
             lambda x: jax.NamedSharding(mesh, jax.typeof(x).sharding.spec), like
         )
         return jax.sharding.auto_axes(function, out_sharding=shardings)(*arguments)
+    if not (mesh := shared_mesh(like)):
+        return function(*arguments)
 
     # Auto axes hide their sharding, so XLA must infer it: from `old` alone, once `new` has none.
-    # The selection changes nothing, since a NaN that goes in always comes out.
+    # The barrier keeps this selection, which changes nothing, until XLA has done so.
+    never = lax.optimization_barrier(jnp.bool(False))
+
     def follow(old: jax.Array, new: jax.Array) -> jax.Array:
         whole = lax.with_sharding_constraint(new, jax.NamedSharding(mesh, PartitionSpec()))
-        return jnp.where(jnp.isnan(old), jnp.nan, whole)
+        return jnp.where(never & jnp.isnan(old), jnp.nan, whole)
 
     return jax.tree.map(follow, like, function(*arguments))
 

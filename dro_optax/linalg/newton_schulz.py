@@ -1,106 +1,208 @@
-"""The polar factor from matrix products alone, in 16 bits where the tolerance allows."""
+"""The polar factor from matrix products alone, in 16 bits where the tolerance allows.
+
+A step is X ← a·(X + Z·X), where Z is a polynomial in R = X·Xᴴ with no constant term. The factor a
+is never applied: X is held in a unit that grows by it. So a step makes no pass over X but products.
+"""
 
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from dro_optax._common.arrays import safe_divisor, times
-from dro_optax.linalg.arrays import adjoint, matmul, normalize
-from dro_optax.linalg.blocks import join_hermitian, spans, triangle
-from dro_optax.linalg.coefficients import FLOOR, Quintic, minimax_quintics
-
-
-class Arithmetic(NamedTuple):
-    """The type that products read, and the allowances that its rounding needs."""
-
-    dtype: str | None  # None is the input's own.
-    rounding: float  # The part of the tolerance that is left to rounding.
-    margin: float  # How far rounding may push a singular value out of its range, per step.
-    gram_steps: int  # The most steps that the Gram matrix survives without being formed anew.
-
-
-FULL = Arithmetic(None, rounding=0.0, margin=1e-3, gram_steps=2)
-FLOAT16 = Arithmetic("float16", rounding=0.005, margin=0.02, gram_steps=2)
-BFLOAT16 = Arithmetic("bfloat16", rounding=0.012, margin=0.02, gram_steps=1)
+from dro_optax._common.arrays import safe_divisor, times, widen, working_dtype
+from dro_optax.linalg.arrays import identity_like, inner
+from dro_optax.linalg.blocks import Triangle, spans, squared_norm, triangle
+from dro_optax.linalg.coefficients import FLOOR, Polynomial, minimax_polynomials
+from dro_optax.linalg.products import (
+    FULL,
+    Arithmetic,
+    Panels,
+    apply,
+    commuting_product,
+    gram,
+)
 
 # Above this ratio of the sides, steps on the Gram matrix take fewer operations.
 _GRAM_ASPECT = 1.5
-# Narrower blocks would lose more in launches than symmetry saves.
-_BLOCK = 512
-# Entries are of order 1/size, which float16 would hold as subnormals. None exceeds 100.
-_LIFT = 256.0
+# The least sides for two and for three blocks. Narrower blocks would wait on memory, and lose more
+# than symmetry saves.
+_BLOCKED_FROM = (1400, 3072)
+# From this tolerance on, steps of degree nine may stand in for quintics. They round worse.
+_ROUGH_TOLERANCE = 0.15
+# In a smaller unit R² could overflow float16.
+_LEAST_UNIT = 1 / 7
 
 
-def newton_schulz(x: jax.Array, tolerance: float, arithmetic: Arithmetic = FULL) -> jax.Array:
-    """The approximate polar factors of `[count, rows, columns]`."""
-    if x.shape[1] > x.shape[2]:
-        return newton_schulz(x.mT, tolerance, arithmetic).mT
+Term = tuple[Any, Triangle]
+"""A weight, or one for each matrix of the stack, and what it multiplies."""
+
+
+def newton_schulz(
+    x: jax.Array, tolerance: float, arithmetic: Arithmetic = FULL
+) -> tuple[jax.Array, jax.Array]:
+    """What `iterate` returns, with the cheapest polynomials that meet the tolerance."""
     if jnp.iscomplexobj(x) or tolerance < 3 * arithmetic.rounding:
         arithmetic = FULL
     error = min(tolerance - arithmetic.rounding, 0.95 * tolerance)
-    first, *rest = minimax_quintics(FLOOR, 1.0, error, arithmetic.margin)
+    # Degree nine takes one more small product. That can save a step, or a long matrix's third pass.
+    degrees: list[tuple[int, ...]] = [()]
+    if tolerance >= _ROUGH_TOLERANCE and arithmetic.has_spare_digits:
+        degrees.append((9, 5, 9) if _pairs_steps(x, arithmetic) else (9,))
+    options = (minimax_polynomials(FLOOR, 1.0, error, arithmetic.margin, each) for each in degrees)
+    return iterate(x, min(options, key=len), arithmetic)
 
-    # ‖X·Xᴴ·X·Xᴴ‖^¼ bounds the largest singular value closely, and the first step needs both powers.
-    x, _ = normalize(x)
-    gram, gram_norm = normalize(_hermitian(x, x, arithmetic))
-    square, square_norm = normalize(_hermitian(gram, gram, arithmetic))
-    shrink = lax.rsqrt(safe_divisor(square_norm))
-    x = times(jnp.sqrt(shrink / safe_divisor(gram_norm)), x)
-    a, b, c = first
-    x = a * x + _product(b * times(shrink, gram) + c * square, x, arithmetic)
 
-    rows, columns = x.shape[-2:]
-    stride = arithmetic.gram_steps if columns > _GRAM_ASPECT * rows else 1
-    for start in range(0, len(rest), stride):
-        x = _gram_steps(x, rest[start : start + stride], arithmetic)
-    return x
+def iterate(
+    x: jax.Array, polynomials: tuple[Polynomial, ...], arithmetic: Arithmetic
+) -> tuple[jax.Array, jax.Array]:
+    """Applies the polynomials in turn to the singular values of x/‖x·xᴴ‖_F^½, which are at most 1.
+
+    Args:
+        x: `[count, rows, columns]`, each zero or with a largest entry near one.
+        polynomials: Each of degree five or nine.
+        arithmetic: That of the products. Complex matrices need `FULL`.
+
+    Returns:
+        The results, in the type of x, and their inner products with x.
+    """
+    return (_iterate if arithmetic.dtype is None else _rounded)(x, polynomials, arithmetic)
 
 
 def polish(x: jax.Array, error: float, tolerance: float) -> jax.Array:
     """Brings singular values that are within `error` of 1 to within `tolerance`."""
-    if x.shape[1] > x.shape[2]:
-        return polish(x.mT, error, tolerance).mT
-    for quintic in minimax_quintics(1 - error, 1 + error, 0.5 * tolerance, FULL.margin):
-        x = _gram_steps(x, [quintic], FULL)
-    return x
+    quintics = minimax_polynomials(1 - error, 1 + error, 0.5 * tolerance, FULL.margin)
+    panels = _later_passes(_cut(x), 1.0, [[each] for each in quintics], FULL, x.dtype)
+    return jnp.concatenate(panels.parts, panels.axis)
 
 
-def _gram_steps(x: jax.Array, quintics: list[Quintic], arithmetic: Arithmetic) -> jax.Array:
-    """Runs the steps on R = X·Xᴴ, and applies their product to X once.
+def _iterate(
+    x: jax.Array, polynomials: tuple[Polynomial, ...], arithmetic: Arithmetic
+) -> tuple[jax.Array, jax.Array]:
+    is_stored = min(x.shape[1:]) >= arithmetic.stored_from
+    start = _cut(x.astype(arithmetic.dtype) if is_stored else x)
+    stride = 2 if _pairs_steps(x, arithmetic) else 1
+    cut = len(polynomials) % stride or stride
+    later = [polynomials[at : at + stride] for at in range(cut, len(polynomials), stride)]
+    # In this unit R starts as far above one as it ends below, well within float16's range.
+    unit = max(math.prod(a for a, *_ in polynomials[cut:-1]) ** -0.5, _LEAST_UNIT)
+    panels = _first_pass(start, polynomials[:cut], unit, arithmetic)
+    parts, axis = _later_passes(panels, unit, later, arithmetic, x.dtype)
+    pairing = sum(inner(a.astype(x.dtype), b) for a, b in zip(start.parts, parts, strict=True))
+    return jnp.concatenate(parts, axis), jnp.asarray(pairing)
 
-    A step is X ← (a·I + Z)·X with Z = b·R + c·R². The multiple of I stays out of every rounded
-    matrix, where it would drown the small singular values.
+
+_rounded = jax.custom_jvp(_iterate, nondiff_argnums=(1, 2))
+
+
+@_rounded.defjvp
+def _rounded_jvp(
+    polynomials: tuple[Polynomial, ...],
+    arithmetic: Arithmetic,
+    primals: tuple[jax.Array],
+    tangents: tuple[jax.Array],
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    """Derivatives have no known scale, so 16 bits could not hold them."""
+    unrounded = functools.partial(_iterate, polynomials=polynomials, arithmetic=FULL)
+    return _rounded(*primals, polynomials, arithmetic), jax.jvp(unrounded, primals, tangents)[1]
+
+
+def _pairs_steps(x: jax.Array, arithmetic: Arithmetic) -> bool:
+    """Whether two steps should share a Gram matrix, and one pass over X."""
+    return arithmetic.has_spare_digits and max(x.shape[1:]) > _GRAM_ASPECT * min(x.shape[1:])
+
+
+def _cut(x: jax.Array) -> Panels:
+    axis = 2 if x.shape[1] > x.shape[2] else 1
+    size = x.shape[axis]
+    cuts = spans(size, 1 + sum(size >= least for least in _BLOCKED_FROM), 64)
+    return Panels([lax.slice_in_dim(x, cut.start, cut.stop, axis=axis) for cut in cuts], axis)
+
+
+def _first_pass(
+    x: Panels, polynomials: Sequence[Polynomial], unit: float, arithmetic: Arithmetic
+) -> Panels:
+    """The steps that also scale X by its Gram matrix's norm, and leave it in this unit."""
+    dtype = x.parts[0].dtype
+    raw = gram(x, arithmetic, working_dtype(dtype))
+    shrink = lax.rsqrt(safe_divisor(squared_norm(raw)))
+    # R has a norm of one here, so its entries are small. This unit keeps them from underflow.
+    steps, reached = _in_unit(polynomials, _LEAST_UNIT)
+    r = _combine([(shrink / _LEAST_UNIT**2, raw)], dtype=dtype)
+    terms = _steps_on_gram(r, steps, arithmetic)
+    gain = jnp.sqrt(shrink) / _LEAST_UNIT * reached / unit
+    if dtype == working_dtype(dtype):
+        x = Panels([times(gain, part) for part in x.parts], x.axis)
+        return apply(_combine(terms), x, arithmetic, add=True)
+    # Scaling the small matrix instead spares X a pass, and a second rounding.
+    factor = _combine([(gain * weight, term) for weight, term in terms], gain)
+    return apply(factor, x, arithmetic, add=False)
+
+
+def _later_passes(
+    x: Panels,
+    unit: float,
+    passes: Sequence[Sequence[Polynomial]],
+    arithmetic: Arithmetic,
+    dtype: DTypeLike,
+) -> Panels:
+    """Takes X in this unit, and gives the result itself, in `dtype`."""
+    for polynomials in passes:
+        steps, unit = _in_unit(polynomials, unit)
+        z = _combine(_steps_on_gram(gram(x, arithmetic), steps, arithmetic))
+        x = apply(z, x, arithmetic, add=True)
+    return Panels([unit * part.astype(dtype) for part in x.parts], x.axis)
+
+
+def _in_unit(polynomials: Sequence[Polynomial], unit: float) -> tuple[list[Polynomial], float]:
+    """The coefficients of R, R² and so on in each step's Z, and the unit that the last leaves."""
+    steps = []
+    for a, *rest in polynomials:
+        steps.append(tuple(c / a * unit ** (2 * power) for power, c in enumerate(rest, 1)))
+        unit *= a
+    return steps, unit
+
+
+def _steps_on_gram(r: Triangle, steps: list[Polynomial], arithmetic: Arithmetic) -> list[Term]:
+    """The Z for which I + Z takes one or two steps at once.
+
+    The I stays out of the rounded matrices, where it would drown the small singular values.
     """
-    hermitian = functools.partial(_hermitian, arithmetic=arithmetic)
-    gram = hermitian(x, x)
-    for step, (a, b, c) in enumerate(quintics):
-        z = b * gram + c * hermitian(gram, gram)
-        if step == 0:
-            total_a, total_z = a, z
-        else:
-            total_a, total_z = a * total_a, a * total_z + total_a * z + hermitian(z, total_z)
-        if step + 1 < len(quintics):
-            half = a * gram + hermitian(z, gram)
-            gram = a * half + hermitian(half, z)
-    return total_a * x + _product(total_z, x, arithmetic)
+    product = functools.partial(commuting_product, arithmetic=arithmetic)
+    terms = _evaluate(steps[0], r, arithmetic)
+    if len(steps) == 1:
+        return terms
+    first = _combine(terms)
+    half = product(first, r, start=r)
+    second = _combine(_evaluate(steps[1], product(half, first, start=half), arithmetic))
+    return [(1.0, first), (1.0, product(second, first, start=second))]
 
 
-def _hermitian(a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    """a·bᴴ, where that is known to be Hermitian."""
-    size = a.shape[-2]
-    cuts = spans(size, min(4, max(1, size // _BLOCK)), 128)
-    blocks = triangle(
-        len(cuts), lambda i, j: _product(a[:, cuts[i]], adjoint(b[:, cuts[j]]), arithmetic)
-    )
-    return join_hermitian(blocks)
+def _evaluate(coefficients: Polynomial, r: Triangle, arithmetic: Arithmetic) -> list[Term]:
+    """A quadratic in R, or a quartic, with no constant term."""
+    square = commuting_product(r, r, arithmetic)
+    if len(coefficients) == 2:
+        return list(zip(coefficients, (r, square), strict=True))
+    # With S = R + R²/κ, a quartic is linear in R, S and S².
+    b, c, d, e = coefficients
+    kappa = d / (2 * e)
+    slope = kappa * (c - e * kappa**2)
+    s = _combine([(1.0, r), (1 / kappa, square)])
+    return [(b - slope, r), (slope, s), (e * kappa**2, commuting_product(s, s, arithmetic))]
 
 
-def _product(a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    if arithmetic.dtype is None:
-        return matmul(a, b)
-    lifted = [(_LIFT * x).astype(arithmetic.dtype) for x in (a, b)]
-    total = jnp.matmul(*lifted, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
-    return total.astype(a.dtype) / _LIFT**2
+def _combine(terms: list[Term], diagonal: Any = None, dtype: DTypeLike | None = None) -> Triangle:
+    """diagonal·I + Σ weight·matrix, rounded once."""
+    first = terms[0][1]
+
+    def block(i: int, j: int) -> jax.Array:
+        total = jnp.asarray(sum(times(weight, widen(matrix[i][j])) for weight, matrix in terms))
+        if i == j and diagonal is not None:
+            total += times(diagonal, identity_like(total))
+        return total.astype(dtype or first[i][j].dtype)
+
+    return triangle(len(first), block)

@@ -6,15 +6,15 @@ from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import as_inexact, real_dtype, widen
-from dro_optax._common.checks import check_number
+from dro_optax._common.checks import check_scalar
 from dro_optax.linalg.arrays import inner, normalize, split_scale
 from dro_optax.linalg.batches import batch_limit, map_stack
 from dro_optax.linalg.meshes import keeping_sharding
-from dro_optax.linalg.newton_schulz import BFLOAT16, FLOAT16, newton_schulz
+from dro_optax.linalg.newton_schulz import newton_schulz
+from dro_optax.linalg.platforms import ARITHMETIC, Platform, by_platform
 from dro_optax.linalg.svd import exact_polar
 from dro_optax.linalg.zolotarev import zolotarev
 
@@ -85,7 +85,7 @@ def _nuclear_norm_jvp(
 def check_method(tolerance: float, method: Method | None) -> None:
     if isinstance(tolerance, jax.core.Tracer):
         raise TypeError("tolerance decides the algorithm, so it must be static under jit.")
-    check_number("tolerance", tolerance, at_least=0, below=1)
+    check_scalar("tolerance", tolerance, at_least=0, below=1)
     if method is not None and method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)} or None, got {method!r}.")
     if tolerance == 0 and method not in (None, "svd"):
@@ -94,42 +94,46 @@ def check_method(tolerance: float, method: Method | None) -> None:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _polar(x: jax.Array, tolerance: float, method: Method | None) -> Polar:
-    def decompose(batch: Polar, _: None) -> Polar:
-        matrices = widen(batch.factor)
-        factor = _factor(split_scale(matrices)[1], tolerance, method)
-        return Polar(factor.astype(x.dtype), _norm(matrices, factor))
+    def decompose(platform: Platform, batch: Polar, _: None) -> Polar:
+        scale, matrices = split_scale(widen(batch.factor))
+        factor, norm = scaled_polar(matrices, tolerance, method, platform)
+        return Polar(factor.astype(x.dtype), scale * norm)
 
-    def decompose_all(start: Polar) -> Polar:
+    def decompose_all(platform: Platform, start: Polar) -> Polar:
         flat = Polar(start.factor.reshape(count, rows, columns), start.nuclear_norm.ravel())
-        factor, norms = map_stack(decompose, flat, None, batch_limit(rows * columns))
+        limit = batch_limit(platform, rows * columns)
+        factor, norms = map_stack(functools.partial(decompose, platform), flat, None, limit)
         return Polar(factor.reshape(x.shape), norms.reshape(stack))
 
     *stack, rows, columns = x.shape
     count = math.prod(stack)
     start = Polar(x, jnp.zeros_like(inner(x, x), real_dtype(x.dtype)))
-    return keeping_sharding(decompose_all, start, start)
+    if tolerance == 0:  # The SVD takes one matrix at a time on every platform.
+        return keeping_sharding(functools.partial(decompose_all, "cpu"), start, start)
+    return keeping_sharding(functools.partial(by_platform, decompose_all), start, start)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def scaled_polar(
+    x: jax.Array, tolerance: float, method: Method | None, platform: Platform
+) -> Polar:
+    """`polar` of `[count, rows, columns]`, each zero or with a largest entry near one."""
+    if min(x.shape[1:]) <= 1 or x.size == 0:
+        factor = normalize(x)[0]
+    elif method == "svd" or tolerance == 0:
+        factor = exact_polar(x)
+    elif method == "zolotarev" or (method is None and platform == "cpu"):
+        factor = zolotarev(x, tolerance)
+    else:
+        factor, pairing = newton_schulz(x, tolerance, ARITHMETIC[platform])
+        return Polar(factor, _norm(pairing, x, factor))
+    return Polar(factor, _norm(inner(x, factor), x, factor))
 
 
 @jax.custom_jvp
-def _norm(x: jax.Array, factor: jax.Array) -> jax.Array:
+def _norm(pairing: jax.Array, x: jax.Array, factor: jax.Array) -> jax.Array:
     """⟨x, factor⟩, with the factor held still, so that the gradient is exactly the factor."""
-    return inner(x, factor)
+    return pairing
 
 
-_norm.defjvps(lambda dx, _, x, factor: inner(dx, factor), None)
-
-
-def _factor(x: jax.Array, tolerance: float, method: Method | None) -> jax.Array:
-    rows, columns = x.shape[-2:]
-    if min(rows, columns) <= 1 or x.size == 0:
-        return normalize(x)[0]
-    if method == "svd" or tolerance == 0:
-        return exact_polar(x)
-    if method == "zolotarev":
-        return zolotarev(x, tolerance)
-    return lax.platform_dependent(
-        x,
-        cpu=lambda x: (newton_schulz if method else zolotarev)(x, tolerance),
-        tpu=lambda x: newton_schulz(x, tolerance, BFLOAT16),
-        default=lambda x: newton_schulz(x, tolerance, FLOAT16),
-    )
+_norm.defjvps(None, lambda dx, _, __, x, factor: inner(dx, factor), None)

@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from dro_optax._common.arrays import safe_divisor, times
-from dro_optax.linalg.arrays import identity_like, inner, matmul, matmul_nt, matmul_tn
-from dro_optax.linalg.blocks import Triangle, join_hermitian, spans, triangle
+from dro_optax.linalg.arrays import identity_like, matmul, matmul_nt, matmul_tn
+from dro_optax.linalg.blocks import Triangle, join_hermitian, spans, squared_norm, triangle
 from dro_optax.linalg.cholesky import VECTOR, count_panels, inverse_cholesky
 from dro_optax.linalg.coefficients import Rational, zolotarev_rational
 from dro_optax.linalg.newton_schulz import polish
@@ -42,13 +42,8 @@ def _rational_step(x: jax.Array, rational: Rational) -> jax.Array:
     gram = triangle(
         len(cuts), lambda i, j: (matmul_tn if is_tall else matmul_nt)(panels[i], panels[j])
     )
-    squares = sum(
-        (1 if i == j else 2) * inner(block, block)
-        for i, row in enumerate(gram)
-        for j, block in enumerate(row)
-    )
     # ‖R‖_F bounds the largest eigenvalue, so this brings the spectrum into [0, 1].
-    shrink = lax.rsqrt(safe_divisor(jnp.asarray(squares)))
+    shrink = lax.rsqrt(safe_divisor(squared_norm(gram)))
     gram = triangle(len(cuts), lambda i, j: times(shrink, gram[i][j]))
     inverses = join_hermitian(_sum_of_inverses(gram, rational))
     root = times(jnp.sqrt(shrink), inverses + rational.constant * identity_like(inverses))

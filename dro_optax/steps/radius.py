@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from scipy.linalg import hadamard
 
-from dro_optax._common.arrays import safe_divisor
+from dro_optax._common.arrays import safe_divisor, widen
 from dro_optax._common.checks import check_scalar
 from dro_optax.linalg.arrays import matmul
-from dro_optax.steps.norms import Frobenius, Norm
+from dro_optax.steps.norms import Frobenius, Norm, norm_of
 
 _CALIBRATION_PERIOD = 32
 # Each contrast costs one norm per step.
@@ -26,8 +26,7 @@ _MOST_CONFIDENCE = 1 - 1 / 256
 class Observation(NamedTuple):
     """What an estimator sees of a batch of matrices."""
 
-    gradient: jax.Array
-    average: jax.Array  # The momentum before this gradient.
+    residual: jax.Array  # The gradient less the momentum before it.
     variance: jax.Array  # The variance of that momentum, relative to one gradient's.
     samples: jax.Array  # [count, k, rows, columns], if the estimator asks for them.
     step: jax.Array  # From 1.
@@ -50,10 +49,10 @@ class GradientNoise:
 
     def error(self, seen: Observation, norm: Norm, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:
         def calibrate() -> jax.Array:
-            exact = norm.decompose(seen.gradient - seen.average)[1]
+            exact = norm_of(seen.residual, norm)
             return jnp.where(size > 0, exact / safe_divisor(size), ratio)
 
-        size = Frobenius().decompose(seen.gradient - seen.average)[1]
+        size = norm_of(seen.residual, Frobenius())
         # The second step is the first with a momentum to compare against.
         ratio = lax.cond(seen.step % _CALIBRATION_PERIOD == 2, calibrate, lambda: ratio)
         share = jnp.where(seen.step > 1, self.scale * lax.rsqrt(1 + seen.variance), 0)
@@ -93,9 +92,10 @@ class MicrobatchNoise:
         # Rows that do not fill a group are left out, and the scale makes up for them.
         used = given - given % groups
         signs = np.repeat(hadamard(groups)[1:], used // groups, axis=1) / math.sqrt(used * given)
-        rows = seen.samples[:, :used].reshape(count, used, -1).astype(seen.gradient.dtype)
+        rows = widen(seen.samples[:, :used].reshape(count, used, -1))
         contrasts = matmul(jnp.asarray(signs[None], rows.dtype), rows)
-        norms = norm.decompose(contrasts.reshape(-1, *shape))[1].reshape(count, -1)
+        norms = norm_of(contrasts.reshape(-1, *shape), norm).reshape(count, -1)
+        norms = norms.astype(ratio.dtype)
         return self.scale * jnp.sort(norms)[:, math.ceil(self.confidence * groups) - 1], ratio
 
 

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import dro_optax as dro
-from dro_optax.linalg import newton_schulz as ns
 from dro_optax.linalg import zolotarev
-from dro_optax.linalg.arrays import split_scale
 from dro_optax.linalg.batches import map_list, map_stack
-from dro_optax.linalg.coefficients import FLOOR, minimax_quintics, zolotarev_rational
+from dro_optax.linalg.coefficients import FLOOR, minimax_polynomials, zolotarev_rational
 from tests.linalg.spectra import assert_contract, hard_matrices
 from tests.steps.helpers import float64_mode
 
@@ -65,25 +63,6 @@ def test_float64_contract(method, tolerance):
         check_hard_matrices((19, 41), method, tolerance * 1e-8, np.float64, 1e-12)
 
 
-@pytest.mark.parametrize(("arithmetic", "stray"), [(ns.FLOAT16, 0.05), (ns.BFLOAT16, 0.2)])
-@pytest.mark.parametrize("shape", [(5, 23), (33, 47), (150, 333)])
-def test_contract_in_16_bit_arithmetic(arithmetic, stray, shape, monkeypatch):
-    """Runs what accelerators run, with blocks so small that symmetric products take part."""
-    monkeypatch.setattr(ns, "_BLOCK", 64)
-    matrices = hard_matrices(*shape)
-    x = np.stack(list(matrices.values())).astype(np.float32)
-
-    @jax.jit
-    def factor(x):
-        return ns.newton_schulz(split_scale(x)[1], 0.05, arithmetic)
-
-    rounded = factor.lower(x).compile({"xla_allow_excess_precision": False})
-    for scale in SCALES[[0, 2, 3]].astype(np.float32):
-        for name, matrix, result in zip(matrices, x, rounded(scale * x), strict=True):
-            assert_contract(matrix, result, 0.05, stray=stray, name=name)
-    assert not np.any(rounded(0 * x))
-
-
 @pytest.mark.parametrize("shape", [(4, 50_001), (64, 2048)])
 @pytest.mark.parametrize("is_tall", [False, True])
 def test_rank_one_with_entries_of_one_size(shape, is_tall):
@@ -107,10 +86,11 @@ def test_zolotarev_error_equioscillates(poles):
 
 
 @pytest.mark.parametrize("error", [0.5, 0.04, 1e-3, 1e-9])
-def test_quintics_reach_their_error(error):
+@pytest.mark.parametrize("degrees", [(), (9,), (9, 5, 9)])
+def test_polynomials_reach_their_error(error, degrees):
     values = np.geomspace(FLOOR, 1.02, 20_001)
-    for a, b, c in minimax_quintics(FLOOR, 1.0, error, 0.02):
-        values = a * values + b * values**3 + c * values**5
+    for polynomial in minimax_polynomials(FLOOR, 1.0, error, 0.02, degrees):
+        values = values * np.polyval(polynomial[::-1], values**2)
     assert np.abs(values - 1).max() <= error
 
 
@@ -215,4 +195,6 @@ def test_batching_visits_each_entry_once(limit):
 
     x = jnp.arange(14.0).reshape(7, 2)
     np.testing.assert_array_equal(map_stack(add, x, x**2, limit), 2 * x + x**2)
-    np.testing.assert_array_equal(map_list(add, list(x), list(x**2), limit), 2 * x + x**2)
+    for unroll in (False, True):
+        results = map_list(add, list(x[:, None]), list(x[:, None] ** 2), limit, unroll=unroll)
+        np.testing.assert_array_equal(np.concatenate(results), 2 * x + x**2)

@@ -18,10 +18,12 @@ def lower(platform, *shapes):
 
 def products(program):
     """The two operands' types, and the count of operations, of each matrix product."""
-    pattern = r"\(tensor<([\dx]+)x(\w+)>, tensor<[\dx]+x(\w+)>\) -> tensor<([\dx]+)xf32>"
+    operands = r"\(tensor<([\dx]+)x(\w+)>, tensor<[\dx]+x(\w+)>\)"
+    pattern = rf"contracting_dims = \[(\d)\].*{operands} -> tensor<([\dx]+)xf\d+>"
     for line in re.findall(r"stablehlo.dot_general.*", program):
-        left, *dtypes, result = re.search(pattern, line).groups()
-        yield set(dtypes), 2 * int(left.split("x")[-1]) * math.prod(map(int, result.split("x")))
+        axis, left, *dtypes, result = re.search(pattern, line).groups()
+        summed = int(left.split("x")[int(axis)])
+        yield set(dtypes), 2 * summed * math.prod(map(int, result.split("x")))
 
 
 @pytest.mark.quick

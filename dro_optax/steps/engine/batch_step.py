@@ -1,18 +1,20 @@
 """The arithmetic of one robust step on a batch of matrices."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from dro_optax._common.arrays import times, widen
+from dro_optax.linalg.arrays import MATRIX_AXES, split_scale
+from dro_optax.linalg.platforms import Platform
 from dro_optax.steps.engine.averages import average_variance, blend, newest_weight
 from dro_optax.steps.engine.state import Statistics
 from dro_optax.steps.norms import Norm
-from dro_optax.steps.radius import Observation, RadiusEstimator
+from dro_optax.steps.radius import GradientNoise, Observation, RadiusEstimator
 
 
 class Sizes(NamedTuple):
@@ -28,7 +30,7 @@ Rule = Callable[[Sizes, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class Matrices(NamedTuple):
-    """A stack in progress. `values` are gradients, then directions, then updates."""
+    """A stack in progress. `values` are gradients, then momenta, then directions, then updates."""
 
     values: jax.Array
     average: Any
@@ -37,6 +39,15 @@ class Matrices(NamedTuple):
     def reshaped(self, reshape: Callable[[jax.Array], jax.Array]) -> "Matrices":
         values, average = jax.tree.map(reshape, (self.values, self.average))
         return Matrices(values, average, self.statistics)
+
+
+class Evidence(NamedTuple):
+    """What the length needs to know of each gradient, once the momentum has taken it in."""
+
+    scale: jax.Array  # What the momentum was divided by.
+    has_gradient: jax.Array
+    residual: Any  # The gradient less the last momentum, for `GradientNoise`.
+    samples: Any  # For `MicrobatchNoise`.
 
 
 @jax.tree_util.register_dataclass
@@ -54,44 +65,42 @@ class Step:
     norm: Norm = field(metadata={"static": True})
     joint: bool = field(metadata={"static": True})
     noise_scale: ArrayLike = 1.0
+    platform: Platform = field(default="cpu", metadata={"static": True})
 
-    def direction_and_norm(self, matrices: Matrices, samples: Any) -> Matrices:
-        """Advances the momentum, and finds its direction, norm and radius."""
+    def for_platform(self, platform: Platform) -> "Step":
+        return replace(self, platform=platform, norm=self.norm.for_platform(platform))
+
+    def advance_momentum(self, matrices: Matrices, samples: Any) -> tuple[Matrices, Evidence]:
+        """The matrices to take the direction of, scaled to a largest entry of one."""
         values, average, packed = matrices
-        statistics = Statistics.unpack(packed)
         gradient = widen(values)
         old = gradient if average is None else average.astype(gradient.dtype)
-        dtype = packed.dtype
-        share = weight = newest_weight(self.momentum, self.momentum_steps).astype(dtype)
-        ahead = new = blend(old, gradient, weight)
+        ahead = new = blend(old, gradient, self._weight(0, packed.dtype))
         if self.nesterov:  # The average as it would be if this gradient came once more.
-            again = newest_weight(self.momentum, self.momentum_steps + 1).astype(dtype)
-            ahead, share = blend(new, gradient, again), weight + (1 - weight) * again
-        direction, size = self.norm.decompose(ahead)
+            ahead = blend(new, gradient, self._weight(1, packed.dtype))
+        scale, ahead = split_scale(ahead)
+        residual = gradient - old if isinstance(self.radius, GradientNoise) else None
+        evidence = Evidence(scale, jnp.any(values != 0, MATRIX_AXES), residual, samples)
+        average = None if average is None else new.astype(average.dtype)
+        return Matrices(ahead, average, packed), evidence
 
+    def direction_and_norm(self, matrices: Matrices, evidence: Evidence) -> Matrices:
+        """Also finds the radius and, unless it is joint, the length."""
+        statistics = Statistics.unpack(matrices.statistics)
+        direction, size = self.norm.decompose(matrices.values)
+        size = evidence.scale * size
         if isinstance(self.radius, RadiusEstimator):
-            variance = average_variance(self.momentum, jnp.maximum(self.momentum_steps - 1, 1))
-            seen = Observation(gradient, old, variance, samples, self.number)
-            error, ratio = self.radius.error(seen, self.norm, statistics.norm_ratio)
-            error = times(self.noise_scale, error)
-            # Independent errors add in squares.
-            radius, carried = (
-                jnp.hypot((1 - part) * statistics.momentum_error, part * error)
-                for part in (share, weight)
-            )
-            statistics = statistics._replace(momentum_error=carried, norm_ratio=ratio)
+            statistics = self._estimate_radius(self.radius, statistics, evidence)
         else:
-            radius = jnp.full_like(size, self.radius)
-        if average is not None:
-            average = new.astype(average.dtype)
-        # Until `apply_length` sets the length, its field carries the recent norm.
-        recent = jnp.where(jnp.any(values != 0, (1, 2)), jnp.maximum(size, statistics.norm), 0)
-        statistics = statistics._replace(norm=size, radius=radius, length=recent)
-        return Matrices(direction, average, statistics.pack())
+            statistics = statistics._replace(radius=jnp.full_like(size, self.radius))
+        # Until `choose_length` sets the length, its field carries the recent norm.
+        recent = jnp.where(evidence.has_gradient, jnp.maximum(size, statistics.norm), 0)
+        packed = statistics._replace(norm=size, length=recent).pack()
+        packed = packed if self.joint else self.choose_length(packed)
+        return Matrices(direction, matrices.average, packed)
 
-    def apply_length(self, matrices: Matrices, factor: float, totals: Any = None) -> Matrices:
-        """Gives the directions their length, from their own `Sizes` or from `totals`."""
-        direction, average, packed = matrices
+    def choose_length(self, packed: jax.Array, totals: Sizes | None = None) -> jax.Array:
+        """The statistics with their lengths, from their own `Sizes` or from `totals`."""
         statistics = Statistics.unpack(packed)
         own = statistics.norm, statistics.radius, statistics.length
         sizes = Sizes(*(x.astype(packed.dtype) for x in totals or own))
@@ -99,7 +108,28 @@ class Step:
             jnp.broadcast_to(x, statistics.norm.shape).astype(packed.dtype)
             for x in self.rule(sizes, statistics.running_norm, self.number)
         )
+        return statistics._replace(length=length, running_norm=running).pack()
+
+    def apply_length(self, matrices: Matrices, factor: float, dtype: DTypeLike) -> Matrices:
+        length = Statistics.unpack(matrices.statistics).length
         gain = factor * jnp.asarray(self.gain, length.dtype)
-        values = times(gain * length, widen(direction))
-        statistics = statistics._replace(length=length, running_norm=running)
-        return Matrices(values, average, statistics.pack())
+        return matrices._replace(values=times(gain * length, widen(matrices.values)).astype(dtype))
+
+    def _weight(self, steps_ahead: int, dtype: DTypeLike) -> jax.Array:
+        return newest_weight(self.momentum, self.momentum_steps + steps_ahead).astype(dtype)
+
+    def _estimate_radius(
+        self, estimator: RadiusEstimator, statistics: Statistics, evidence: Evidence
+    ) -> Statistics:
+        variance = average_variance(self.momentum, jnp.maximum(self.momentum_steps - 1, 1))
+        seen = Observation(evidence.residual, variance, evidence.samples, self.number)
+        error, ratio = estimator.error(seen, self.norm, statistics.norm_ratio)
+        error = times(self.noise_scale, error)
+        weight, again = (self._weight(ahead, error.dtype) for ahead in (0, 1))
+        share = weight + (1 - weight) * again if self.nesterov else weight
+        # Independent errors add in squares.
+        radius, carried = (
+            jnp.hypot((1 - part) * statistics.momentum_error, part * error)
+            for part in (share, weight)
+        )
+        return statistics._replace(radius=radius, momentum_error=carried, norm_ratio=ratio)
