@@ -10,6 +10,7 @@ from dro_optax.steps.drosd import drosd
 from dro_optax.steps.engine.state import StepInfo, step_info
 from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.layout.view import MatrixAxes
+from dro_optax.steps.line_search import DescentStatus
 from dro_optax.steps.migration import *  # noqa: F403
 from dro_optax.steps.moment_set import moment_set_value, scale_by_moment_set
 from dro_optax.steps.norms import L1, Frobenius, Norm, Nuclear, Schatten
@@ -19,6 +20,7 @@ from dro_optax.steps.whitening import *  # noqa: F403
 
 __all__ = [
     "L1",
+    "DescentStatus",
     "Frobenius",
     "GradientNoise",
     "Layout",

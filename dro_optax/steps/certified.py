@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.tree_util import Partial
 
-from dro_optax._common.arrays import promoting, safe_divisor, times
+from dro_optax._common.arrays import promoting, times, widen
 from dro_optax.steps.engine.batch_step import Sizes
 from dro_optax.steps.engine.state import RobustState, Statistics
 from dro_optax.steps.engine.transformation import Radius, robust_step
 from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.layout.paths import trained_part
+from dro_optax.steps.line_search import DescentStatus, diagnose, guarantee, search
 from dro_optax.steps.norms import Norm, Nuclear
-
-_MOST_TRIALS = 64
 
 
 class CertifiedState(NamedTuple):
     """`optax.tree.get(state, "certified_decrease")` reads a field from any wrapped state.
+
+    `optax.tree.get(state, "CertifiedState").status` reads the status.
 
     Attributes:
         found_smoothness: The L of the last step that was taken; zero before the first.
@@ -35,11 +35,14 @@ class CertifiedState(NamedTuple):
     certified_decrease: jax.Array
     loss_evaluations: jax.Array
 
-
-class _Trial(NamedTuple):
-    evaluations: jax.Array
-    smoothness: jax.Array
-    accepted: jax.Array
+    @property
+    def status(self) -> DescentStatus | jax.Array:
+        """Why the last step moved or did not; as an array of codes under `jit` or for a batch."""
+        # Kept in place of the running norm, which this rule lacks, so that no field is added.
+        shape = jnp.shape(self.found_smoothness)
+        packed = jnp.reshape(jax.tree.leaves(self.robust_state.statistics)[0], (*shape, -1))
+        code = packed[..., Statistics._fields.index("running_norm")].astype(jnp.int32)
+        return code if shape or isinstance(code, jax.core.Tracer) else DescentStatus(int(code))
 
 
 def certified_descent(
@@ -51,7 +54,8 @@ def certified_descent(
     and u = max(0, a/b − C). The update is −u/(2Lb)·O. L starts at half of its last value, and
     doubles until the loss falls by u²/(4L), which any true smoothness constant guarantees while
     the gradient's error is within C. The update is zero once u is, or if no L shows that fall
-    above the loss's rounding.
+    above the loss's rounding. `state.status` says which: see `DescentStatus`. The loss must be
+    smooth, and at a kink the status is `STUCK`.
 
     Call `update(grads, state, params, value=loss, value_fn=loss_fn)`, as for Optax's line
     searches, and apply the result as it is. Further keywords go to `value_fn` if it takes them.
@@ -61,6 +65,9 @@ def certified_descent(
         norm: The norm on gradients.
         layout: Which leaves are matrices. Any other leaf is one column.
 
+    Returns:
+        A transformation whose state is a `CertifiedState`.
+
     Examples:
         >>> loss = lambda w: jnp.sum((w - 3.0) ** 4)
         >>> tx, w = certified_descent(), jnp.zeros((2, 2))
@@ -68,6 +75,8 @@ def certified_descent(
         >>> updates, state = tx.update(grads, tx.init(w), w, value=value, value_fn=loss)
         >>> bool(loss(w + updates) <= value - state.certified_decrease < value)
         True
+        >>> state.status
+        <DescentStatus.DESCENDING: 0>
     """
     directions = robust_step(
         Partial(_sure_slope, getattr(norm, "dual_bound", 1.0)),
@@ -105,13 +114,13 @@ def certified_descent(
             return ascent, state
         dtype = state.found_smoothness.dtype
         slope = Statistics.unpack(jax.tree.leaves(robust.statistics)[0]).length.max().astype(dtype)
-        keywords = _accepted_by(value_fn, extra)
+        keywords, trained = _accepted_by(value_fn, extra), trained_part(params, updates)
 
         def step_for(smoothness: jax.Array) -> Any:
             return jax.tree.map(lambda x: times(-0.5 / norm.dual_bound / smoothness, x), ascent)
 
         def loss_at(smoothness: jax.Array) -> jax.Array:
-            moved = optax.apply_updates(trained_part(params, updates), step_for(smoothness))
+            moved = optax.apply_updates(trained, step_for(smoothness))
             # A whole Equinox model also holds functions, which `value_fn` needs back.
             whole = jax.tree.map(
                 lambda new, old: old if new is None else new,
@@ -121,21 +130,24 @@ def certified_descent(
             )
             return value_fn(whole, **keywords)
 
-        trial = _search(loss_at, jnp.asarray(value), slope, state.found_smoothness)
+        value = jnp.asarray(value)
+        trial = search(loss_at, value, slope, state.found_smoothness)
+        status, probes = diagnose(loss_at, value, slope, trial, _sensitivity(updates, trained))
         # An infinite L is a zero step. A NaN in the loss must show, not pass for convergence.
-        taken = jnp.where(trial.accepted, trial.smoothness, jnp.inf) + 0 * jnp.asarray(value, dtype)
+        taken = jnp.where(trial.accepted, trial.smoothness, jnp.inf) + 0 * value.astype(dtype)
 
-        def with_length(packed: jax.Array) -> jax.Array:
+        def with_outcome(packed: jax.Array) -> jax.Array:
             old = Statistics.unpack(packed)
-            return old._replace(length=times(0.5 / norm.dual_bound / taken, old.length)).pack()
+            length = times(0.5 / norm.dual_bound / taken, old.length)
+            return old._replace(length=length, running_norm=jnp.full_like(length, status)).pack()
 
         # A failed search leaves L alone, unless L was too large for the loss to judge at all.
         is_new = trial.accepted | ((trial.evaluations == 0) & (slope > 0))
         return step_for(taken), CertifiedState(
-            robust._replace(statistics=jax.tree.map(with_length, robust.statistics)),
+            robust._replace(statistics=jax.tree.map(with_outcome, robust.statistics)),
             jnp.where(is_new, trial.smoothness, state.found_smoothness),
-            _guarantee(slope, taken),
-            trial.evaluations,
+            guarantee(slope, taken),
+            trial.evaluations + probes,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -147,35 +159,9 @@ def _sure_slope(
     return jnp.maximum(sizes.norm / bound - sizes.radius, 0), running
 
 
-def _guarantee(slope: jax.Array, smoothness: jax.Array) -> jax.Array:
-    return slope * (slope / smoothness) / 4
-
-
-def _search(
-    loss_at: Callable[[jax.Array], jax.Array], value: jax.Array, slope: jax.Array, last: jax.Array
-) -> _Trial:
-    rounding = 8 * float(jnp.finfo(jnp.result_type(value, float)).eps) * jnp.abs(value)
-
-    def is_open(trial: _Trial) -> jax.Array:
-        is_visible = _guarantee(slope, trial.smoothness) > rounding
-        return ~trial.accepted & is_visible & (trial.evaluations < _MOST_TRIALS)
-
-    def attempt(trial: _Trial) -> _Trial:
-        count, smoothness, _ = trial
-        accepted = value - loss_at(smoothness) >= _guarantee(slope, smoothness)
-        return _Trial(count + 1, jnp.where(accepted, smoothness, 2 * smoothness), accepted)
-
-    # The first trial promises to remove the whole loss, so it has the problem's own units.
-    promise = jnp.where(value == 0, slope, jnp.abs(value).astype(slope.dtype))
-    first = _guarantee(slope, safe_divisor(promise))
-    start = safe_divisor(jnp.where(last > 0, last / 2, first))
-    trial = _Trial(jnp.int32(0), start, jnp.bool(False))
-    # Called eagerly, `while_loop` would compile the loss anew at every step.
-    while not isinstance(goes_on := is_open(trial), jax.core.Tracer):
-        if not goes_on:
-            return trial
-        trial = attempt(trial)
-    return lax.while_loop(is_open, attempt, trial)
+def _sensitivity(gradients: Any, params: Any) -> jax.Array:
+    pairs = zip(*map(jax.tree.leaves, (gradients, params)), strict=True)
+    return jnp.asarray(sum(jnp.sum(jnp.abs(widen(g) * widen(x))) for g, x in pairs))
 
 
 def _accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -135,3 +135,46 @@ def test_keywords_reach_the_loss_and_a_nan_shows():
     assert np.isnan(call(value=np.nan, target=1.0)[0]).all()
     with pytest.raises(ValueError, match="value_fn"):
         tx.update(w, tx.init(w), w)
+
+
+def lasso(w):
+    return regression(w) + 0.3 * jnp.abs(w).sum()
+
+
+def absolute_error(w):
+    return jnp.abs(X @ w - TARGETS).mean()
+
+
+def exact_fit(w):
+    return jnp.sum((X @ w - X[:, :3] * 100) ** 2)
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e4])
+@pytest.mark.parametrize("loss", [lasso, absolute_error])
+def test_a_kink_is_told_from_convergence(loss, scale):
+    _, states = descend(loss, 300, scale=scale)
+    assert np.all(states.status[-20:] == dro.DescentStatus.STUCK)
+    np.testing.assert_array_equal(
+        states.status == dro.DescentStatus.DESCENDING, states.certified_decrease > 0
+    )
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e4])
+@pytest.mark.parametrize("loss", [regression, logistic, exact_fit])
+def test_a_smooth_loss_is_never_stuck(loss, scale):
+    status = descend(loss, 300, scale=scale)[1].status
+    assert dro.DescentStatus.STUCK not in status
+    assert status[-1] in (dro.DescentStatus.AT_ROUNDING, dro.DescentStatus.WITHIN_RADIUS)
+
+
+def test_each_status_from_a_wrapped_state():
+    def status(gradient, value=2.0, radius=0.0):
+        tx, w = optax.chain(optax.identity(), dro.certified_descent(radius)), jnp.zeros(2)
+        extra = {"value": value, "value_fn": lambda w: jnp.sum((w - 1) ** 2)}
+        _, state = tx.update(jnp.full(2, gradient), tx.init(w), w, **extra)
+        return optax.tree.get(state, "CertifiedState").status.name
+
+    assert status(-2.0) == "DESCENDING"
+    assert status(-2.0, radius=5.0) == status(0.0) == "WITHIN_RADIUS"
+    assert status(2.0) == "STUCK"
+    assert status(np.nan) == status(-2.0, value=np.inf) == "NOT_FINITE"
