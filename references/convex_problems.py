@@ -192,7 +192,9 @@ class Problem(NamedTuple):
         x, y = self.data()
         centred = x - x.mean(0)
         is_penalised = self.ambiguity in (*SUITABLE, "Adversarial") or self.limits in LIMITS[4:6]
-        ridge = (0.1 if is_penalised else 1e-2 if self.columns == "collinear" else 1e-5) * np.eye(FEATURES)
+        ridge = (0.1 if is_penalised else 1e-2 if self.columns == "collinear" else 1e-5) * np.eye(
+            FEATURES
+        )
         basis = np.linalg.inv(np.linalg.qr(np.r_[centred / ROWS**0.5, ridge], mode="r"))
         intercept, z = cp.Variable(), cp.Variable(FEATURES)
         value, cones = self._risk(intercept + centred @ basis @ z, basis @ z, y)

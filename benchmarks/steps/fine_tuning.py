@@ -76,7 +76,7 @@ def through_blocks(params, x, start, stop):
 def text_batches(count):
     """Random windows of the text that do not overlap, as [count, batch, length + 1] tokens."""
     text = subprocess.check_output(["bible", "-l1000", "Gen1:1-Deu34:12"], text=True)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     tokens = np.array(tokenizer.encode(" ".join(text.split())).ids)
     windows = tokens[: -(len(tokens) % (LENGTH + 1)) or None].reshape(-1, LENGTH + 1)
     chosen = np.random.default_rng(0).permutation(windows)[: count * BATCH]

@@ -47,7 +47,10 @@ def row(name):
     return [
         name,
         solution.status.name,
-        *(f"{n:.0e}" for n in (abs(float(solution.value) / optimum - 1), solution.violation, error)),
+        *(
+            f"{n:.0e}"
+            for n in (abs(float(solution.value) / optimum - 1), solution.violation, error)
+        ),
         f"{middle - start:.1f}",
         f"{time.perf_counter() - middle:.1f}",
     ]

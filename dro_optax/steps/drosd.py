@@ -17,6 +17,10 @@ from dro_optax.steps.layout.paths import flatten_by_path, trained_part
 from dro_optax.steps.norms import Norm, Nuclear
 from dro_optax.steps.rules import running_norm_rule
 
+# `inject_hyperparams` leaves a NumPy scalar alone. A float it would round to zero in float16, and
+# store in an entry that older checkpoints lack.
+_ADAM_EPS = np.float32(1e-8)
+
 
 def drosd(
     learning_rate: optax.ScalarOrSchedule,
@@ -34,7 +38,7 @@ def drosd(
     adam_learning_rate: optax.ScalarOrSchedule | None = None,
     adam_weight_decay: ArrayLike = 0.0,
     adam_betas: tuple[float, float] = (0.9, 0.999),
-    adam_eps: ArrayLike = 1e-8,
+    adam_eps: ArrayLike = _ADAM_EPS,
     momentum_dtype: str | None = None,
     norm: Norm = Nuclear(),
     layout: Layout = Layout(),
@@ -61,7 +65,7 @@ def drosd(
         adam_learning_rate: For the other parameters. By default, `learning_rate`.
         adam_weight_decay: Decoupled decay of the other parameters.
         adam_betas: Adam's two decays.
-        adam_eps: Added to the denominator of Adam's step.
+        adam_eps: Added to the denominator of Adam's step. By default, 1e-8.
         momentum_dtype: Such as "bfloat16", to halve the state. By default, at least float32.
         norm: The norm on gradients. `Nuclear(tolerance=0.2)` is faster and rougher.
         layout: Which parameters are hidden matrices; see `Layout().describe(params)`.

@@ -213,9 +213,7 @@ class Search:
         whitened = WhitenedProjection(projection, metric)
         return Projection(whitened.apply, whitened.tangent)
 
-    def descend(
-        self, point: Point, inverse: Inverse, attempt: int, resolution: float
-    ) -> Point:
+    def descend(self, point: Point, inverse: Inverse, attempt: int, resolution: float) -> Point:
         """Takes steps until they gain under `resolution` of the value, or of all gains so far."""
         projection, metric = self.problem.projection, inverse.metric
         if projection is NO_PROJECTION or self._follows_faces(attempt):
