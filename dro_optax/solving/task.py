@@ -85,6 +85,7 @@ class Task:
             raise ValueError("constraints need all rows at once: leave out the optimizer.")
         self.key, self.params, self.steps = as_key(key), clean_params(params), steps
         self.data, self._raw_x = clean_data(x, y, groups, weights), x
+        self._has_weights = weights is not None
         self.shape, self.start = TreeShape.of(self.params), flatten(self.params)
         self.training = optimizer and minibatch.Training(optimizer, batch_size, steps)
         self.sharding = None if optimizer else row_sharding(x)
@@ -142,6 +143,8 @@ class Task:
         self, ambiguity: AmbiguitySet, data: Data
     ) -> Callable[[Array], Callable[..., list[np.ndarray]]]:
         """From a key to the compiled value, λ and gradient. Call it under `arithmetic`."""
+        if data is self.data and not self._has_weights:  # weights cost extra passes over x
+            data = data._replace(weights=None)
         data = jax.device_put(cast_floats(data, self.dtype), self.sharding)
         whole = self.sharding and jax.NamedSharding(
             self.sharding.mesh, jax.sharding.PartitionSpec()

@@ -28,6 +28,7 @@ MOST_DENSE = 1000  # parameters; beyond, a matrix of them costs more than it sav
 _ATTEMPTS = 8
 # Bounds on the gap, relative to the value: one to aim for, and one to accept when gains end.
 _AIM, _ACCEPTED = 3e-5, 3e-3
+_MANY_STEPS = 2000  # after which another attempt is not worth a tighter bound
 _PATIENCE = 10
 _MOST_FOR_WHITENED_PROJECTION = 100  # parameters; each call solves a problem in all the faces
 _JITTER = 1e-3
@@ -118,7 +119,8 @@ class Search:
             idle = 0 if gain > max(0.1 * self._aim, 1e-4) * size else idle + 1
             is_out_of_steps = len(self.history) > self.max_steps
             is_last = is_out_of_steps or idle == 3 or attempt == _ATTEMPTS - 1
-            if excess <= (_ACCEPTED if idle or is_last else self._aim):
+            is_costly = len(self.history) > _MANY_STEPS
+            if excess <= (_ACCEPTED if idle or is_last or is_costly else self._aim):
                 return best, Status.CONVERGED
             if is_out_of_steps:
                 return best, Status.OUT_OF_STEPS
