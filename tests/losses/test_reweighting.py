@@ -102,6 +102,8 @@ def test_the_accelerators_path_has_no_open_loop_and_the_same_results(name, monke
         for case in CASES.values():
             for size in (0.01, 1.0):
                 assert_solves_the_program(function, name, *case, size)
+        many = function(LOSSES.repeat(2000), 0.3, WEIGHTS.repeat(2000))[0]
+        assert_allclose(many, FAMILY[name][2](LOSSES, WEIGHTS, 0.3)[0], rtol=1e-4)
     finally:
         jax.clear_caches()
 

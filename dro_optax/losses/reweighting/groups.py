@@ -33,6 +33,14 @@ class Mixture(NamedTuple):
     means: Array  # of their recent losses
     distance: Array  # of the losses from the worst case's mean
 
+    @property
+    def shares(self) -> Array:
+        """Each group's weight in the worst case. It is zero for one that has not been seen."""
+        is_known = self.frequencies > 0
+        recent = self.means - self.means.max(where=is_known, initial=self.means.min())
+        logits = self.log_shares + _DAMPING * recent / safe_divisor(self.distance)
+        return jax.nn.softmax(logits, where=is_known | ~is_known.any())
+
 
 @dataclasses.dataclass(frozen=True)
 class Groups(Reweighting):
@@ -86,10 +94,7 @@ class Groups(Reweighting):
 
     @jax.jit
     def track(self, duals: Mixture, entries: Entries, step: Step) -> tuple[Array, Mixture]:
-        is_known = duals.frequencies > 0
-        recent = duals.means - duals.means.max(where=is_known, initial=duals.means.min())
-        logits = duals.log_shares + _DAMPING * recent / safe_divisor(duals.distance)
-        shares = jax.nn.softmax(logits, where=is_known | step.is_first)
+        is_known, shares = duals.frequencies > 0, duals.shares
         ratios = jnp.where(is_known, shares / safe_divisor(duals.frequencies), 1)
         level = jnp.sum(shares * duals.means)
         level = jnp.where(step.is_first, stop_gradient(entries.mean(entries.losses)), level)

@@ -25,7 +25,7 @@ class OnlineState(NamedTuple):
         memory: how many losses the dual variables stand for.
         seen: how many losses `mean_weight` and the groups' frequencies stand for.
         mean_weight: of one loss.
-        duals: the set's own variables.
+        duals: the set's own variables. For `Groups`, `duals.shares` is each group's weight.
     """
 
     steps: Array

@@ -8,7 +8,10 @@ from jax import Array, lax
 
 from dro_optax.losses.batch.loops import repeat
 
-_BITS_PER_PASS_ON_ACCELERATORS = 8  # there a pass costs more than 255 comparisons in it do
+# On an accelerator a pass costs more than very many comparisons in it do. So there each of a few
+# losses is tried as the threshold at once, and among more a pass tries 255 thresholds.
+_FEW_ON_ACCELERATORS = 8192
+_BITS_PER_PASS_ON_ACCELERATORS = 8
 
 
 def split_power_of_two(losses: Array) -> tuple[Array, Array]:
@@ -30,9 +33,12 @@ def smallest_tail(losses: Array, is_enough: Callable[[Array], Array]) -> Array:
     The condition must hold up to some t and not beyond. That t is found bit by bit, among all the
     floating-point numbers in their order.
     """
+    is_cpu = jax.default_backend() == "cpu"
+    if not is_cpu and len(losses) <= _FEW_ON_ACCELERATORS:
+        return losses > losses.max(where=jax.vmap(is_enough)(losses), initial=-jnp.inf)
     bits = 8 * losses.dtype.itemsize
     unsigned, lowest = jnp.dtype(f"uint{bits}"), losses.min()
-    per_pass = 1 if jax.default_backend() == "cpu" else _BITS_PER_PASS_ON_ACCELERATORS
+    per_pass = 1 if is_cpu else _BITS_PER_PASS_ON_ACCELERATORS
     sign = unsigned.type(1 << (bits - 1))
 
     def number(rank: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Benchmarks and studies of the losses that reweight rows."""
