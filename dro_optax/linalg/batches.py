@@ -22,8 +22,8 @@ def batch_limit(platform: Platform, entries: int) -> int:
 
     A CPU wants a batch to stay in its cache; an accelerator wants few, large launches.
     """
-    budget = 2**18 if platform == "cpu" else 2**26
-    return max(1, budget // max(1, entries))
+    least, budget = (1, 2**18) if platform == "cpu" else (2, 2**26)
+    return max(least, budget // max(1, entries))
 
 
 def map_stack(function: Function, item: Item, fixed: Any, limit: int) -> Item:

@@ -84,7 +84,7 @@ def _iterate(
     x: jax.Array, polynomials: tuple[Polynomial, ...], arithmetic: Arithmetic
 ) -> tuple[jax.Array, jax.Array]:
     is_stored = min(x.shape[1:]) >= arithmetic.stored_from
-    start = _cut(x.astype(arithmetic.dtype) if is_stored else x)
+    start = _cut(x, arithmetic.dtype if is_stored else None)
     stride = 2 if _pairs_steps(x, arithmetic) else 1
     cut = len(polynomials) % stride or stride
     later = [polynomials[at : at + stride] for at in range(cut, len(polynomials), stride)]
@@ -116,11 +116,12 @@ def _pairs_steps(x: jax.Array, arithmetic: Arithmetic) -> bool:
     return arithmetic.has_spare_digits and max(x.shape[1:]) > _GRAM_ASPECT * min(x.shape[1:])
 
 
-def _cut(x: jax.Array) -> Panels:
+def _cut(x: jax.Array, dtype: DTypeLike | None = None) -> Panels:
     axis = 2 if x.shape[1] > x.shape[2] else 1
     size = x.shape[axis]
     cuts = spans(size, 1 + sum(size >= least for least in _BLOCKED_FROM), 64)
-    return Panels([lax.slice_in_dim(x, cut.start, cut.stop, axis=axis) for cut in cuts], axis)
+    parts = (lax.slice_in_dim(x, cut.start, cut.stop, axis=axis) for cut in cuts)
+    return Panels([part.astype(dtype or x.dtype) for part in parts], axis)
 
 
 def _first_pass(

@@ -50,6 +50,7 @@ def multiply(
     arithmetic: Arithmetic,
     start: jax.Array | None = None,
     dtype: DTypeLike | None = None,
+    is_block: bool = False,
 ) -> jax.Array:
     """start + Σ a·b, in `dtype`, or else in the type that the operands are stored in."""
     precision = lax.Precision.DEFAULT if arithmetic.dtype else lax.Precision.HIGHEST
@@ -57,7 +58,8 @@ def multiply(
     for (a, a_axis), (b, b_axis) in pairs:
         stored, axes = a.dtype, (((a_axis,), (b_axis,)), ((0,), (0,)))
         if arithmetic.dtype:
-            a, b = _unmergeable(a.astype(arithmetic.dtype), b.astype(arithmetic.dtype))
+            a, b = a.astype(arithmetic.dtype), b.astype(arithmetic.dtype)
+            a, b = _unmergeable(a, b) if is_block else (a, b)
         term = lax.dot_general(a, b, axes, precision, dtype or stored)
         # XLA folds a sum into the product that comes first in it.
         total = term if total is None else lax.add(term, total)
@@ -70,7 +72,7 @@ def gram(x: Panels, arithmetic: Arithmetic, dtype: DTypeLike | None = None) -> T
 
     def block(i: int, j: int) -> jax.Array:
         pair = (x.parts[i], 3 - x.axis), (x.parts[j].conj(), 3 - x.axis)
-        return multiply([pair], arithmetic, dtype=dtype)
+        return multiply([pair], arithmetic, dtype=dtype, is_block=len(x.parts) > 1)
 
     return triangle(len(x.parts), block)
 
@@ -83,7 +85,7 @@ def commuting_product(
     def block(i: int, j: int) -> jax.Array:
         column = [(part.conj(), axis) for part, axis in _row(b, j)]
         pairs = zip(_row(a, i), column, strict=True)
-        return multiply(pairs, arithmetic, start[i][j] if start else None)
+        return multiply(pairs, arithmetic, start[i][j] if start else None, is_block=len(a) > 1)
 
     return triangle(len(a), block)
 
@@ -94,7 +96,7 @@ def apply(z: Triangle, x: Panels, arithmetic: Arithmetic, *, add: bool) -> Panel
     def panel(i: int, part: jax.Array) -> jax.Array:
         sides = [_row(z, i), [(other, x.axis) for other in x.parts]]
         pairs = zip(*(sides if x.axis == 1 else reversed(sides)), strict=True)
-        return multiply(pairs, arithmetic, part if add else None)
+        return multiply(pairs, arithmetic, part if add else None, is_block=len(z) > 1)
 
     return Panels([panel(*entry) for entry in enumerate(x.parts)], x.axis)
 
@@ -109,4 +111,8 @@ def _unmergeable(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     `python -m benchmarks.steps.h100` shows whether that still happens.
     """
-    return lax.optimization_barrier((a, b))
+    if len(a) > 1:
+        return lax.optimization_barrier((a, b))
+    # XLA drops an axis of one from a product, and would copy what the barrier held in 3-D.
+    a, b = lax.optimization_barrier((lax.squeeze(a, [0]), lax.squeeze(b, [0])))
+    return lax.expand_dims(a, [0]), lax.expand_dims(b, [0])
