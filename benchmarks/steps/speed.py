@@ -20,8 +20,9 @@ from benchmarks.timing import compiled_call, describe_machine, median_seconds, p
 RATE = 0.02
 
 
-def transformer(width, layers):
-    return ([(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]) * layers
+def transformer(width, layers, hidden=None):
+    hidden = hidden or 4 * width
+    return ([(width, width)] * 4 + [(width, hidden), (hidden, width)]) * layers
 
 
 def resnet18(base=32):

@@ -29,9 +29,9 @@ from dro_optax.linalg.products import (
 
 # Above this ratio of the sides, steps on the Gram matrix take fewer operations.
 _GRAM_ASPECT = 1.5
-# The least sides for two and for three blocks. Narrower blocks would wait on memory, and lose more
-# than symmetry saves.
-_BLOCKED_FROM = (1400, 3072)
+# From this side on, symmetric products are cut into two blocks a side. Narrower blocks would wait
+# on memory, and more of them would double the compile time to save 2%.
+_BLOCKED_FROM = 1400
 # From this tolerance on, steps of degree nine may stand in for quintics. They round worse.
 _ROUGH_TOLERANCE = 0.15
 # In a smaller unit R² could overflow float16.
@@ -119,7 +119,7 @@ def _pairs_steps(x: jax.Array, arithmetic: Arithmetic) -> bool:
 def _cut(x: jax.Array, dtype: DTypeLike | None = None) -> Panels:
     axis = 2 if x.shape[1] > x.shape[2] else 1
     size = x.shape[axis]
-    cuts = spans(size, 1 + sum(size >= least for least in _BLOCKED_FROM), 64)
+    cuts = spans(size, 2 if size >= _BLOCKED_FROM else 1, 64)
     parts = (lax.slice_in_dim(x, cut.start, cut.stop, axis=axis) for cut in cuts)
     return Panels([part.astype(dtype or x.dtype) for part in parts], axis)
 
@@ -199,6 +199,8 @@ def _evaluate(coefficients: Polynomial, r: Triangle, arithmetic: Arithmetic) -> 
 def _combine(terms: list[Term], diagonal: Any = None, dtype: DTypeLike | None = None) -> Triangle:
     """diagonal·I + Σ weight·matrix, rounded once."""
     first = terms[0][1]
+    if first[0][0].dtype.itemsize == 2:
+        terms = [(_opaque(weight), matrix) for weight, matrix in terms]
 
     def block(i: int, j: int) -> jax.Array:
         total = jnp.asarray(sum(times(weight, widen(matrix[i][j])) for weight, matrix in terms))
@@ -207,3 +209,8 @@ def _combine(terms: list[Term], diagonal: Any = None, dtype: DTypeLike | None = 
         return total.astype(dtype or first[i][j].dtype)
 
     return triangle(len(first), block)
+
+
+def _opaque(weight: Any) -> jax.Array:
+    """Hides a constant from XLA, so that steps share a kernel. See `benchmarks.steps.h100`."""
+    return lax.optimization_barrier(jnp.float32(weight))
