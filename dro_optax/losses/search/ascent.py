@@ -5,6 +5,7 @@ the aim on that ball and takes a gradient there. Full strides jump to the far si
 which is exact for a linear loss and never descends on a convex one; shorter ones follow a ridge.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -52,8 +53,8 @@ def ascend(
 
     def advance(step: Array, ascent: Ascent) -> Ascent:
         position, gradient, has_improved, notes = probe(step, ascent)
-        # 1.4, 0.6, 0.3, ...: never 1, at which a gradient that points back would cancel the aim.
-        stride = jnp.where(has_improved, ascent.stride, 1 / (0.7 + 1.4 / ascent.stride))
+        # 1.4, 0.65, 0.4, ...: never 1, at which a gradient that points back would cancel the aim.
+        stride = jnp.where(has_improved, ascent.stride, 1 / (0.7 + 1.2 / ascent.stride))
         direction = steepest(gradient)
         is_seen = (direction != 0).any(-1, keepdims=True)
         aim = jnp.where(is_seen, position + stride[..., None] * direction, ascent.aim)
@@ -70,21 +71,22 @@ def has_gradient(losses: Callable[[Array], Array], points: Array) -> bool:
 
     try:
         program = jax.make_jaxpr(pull_back)(points, points[..., 0]).jaxpr
-    except ValueError:  # from a callback or a while loop; the user's own is raised again later
+    except (ValueError, NotImplementedError):  # such as from a callback; a true fault recurs later
         return False
     return any(used is program.invars[1] for line in program.eqns for used in line.invars)
 
 
+def losses_and_gradients(
+    losses: Callable[[Array], Array], is_differentiable: bool, points: Array
+) -> tuple[Array, Array]:
+    """At points [rows, count, width], as constants. A loss without gradients gets zeros."""
+    if not is_differentiable:
+        return jax.lax.stop_gradient(losses(points)), jnp.zeros_like(points)
+    if is_in_shard_map():  # it would sum the devices' gradients for points that they all share
+        points += jnp.zeros_like(losses(points), shape=())
+    values, pull_back = jax.vjp(losses, points)
+    return jax.lax.stop_gradient((values, pull_back(jnp.ones_like(values))[0]))
+
+
 def evaluator(losses: Callable[[Array], Array], example: Array) -> Evaluate:
-    """`losses` of points [rows, count, width] with their gradients, or zeros if it has none."""
-    is_differentiable = has_gradient(losses, example)
-
-    def evaluate(points: Array) -> tuple[Array, Array]:
-        if not is_differentiable:
-            return jax.lax.stop_gradient(losses(points)), jnp.zeros_like(points)
-        if is_in_shard_map():  # it would sum the devices' gradients for points that they all share
-            points += jnp.zeros_like(losses(points), shape=())
-        values, pull_back = jax.vjp(losses, points)
-        return jax.lax.stop_gradient((values, pull_back(jnp.ones_like(values))[0]))
-
-    return evaluate
+    return functools.partial(losses_and_gradients, losses, has_gradient(losses, example))

@@ -1,11 +1,12 @@
 """The ∞-Wasserstein ball with entropic regularisation: a soft maximum over each row's ball.
 
-Uniform samples almost never land near the worst point of a wide ball. So they are drawn from two
-laws that lean, as exp(pull·move), along gradients found from opposite sides, and then reweighted.
+A search finds the two highest peaks in each ball. Above temperature zero, samples are drawn from
+two laws that lean towards those peaks, and reweighted to the uniform law.
 """
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +14,11 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax._common.arrays import PyTree, length_and_direction, times
-from dro_optax._common.checks import check_number
-from dro_optax._common.meshes import is_in_shard_map
-from dro_optax.losses.ambiguity import (
-    AmbiguitySet,
-    RiskInfo,
-    check_size,
-    no_multiplier,
-    risk,
-)
-from dro_optax.losses.batch.batch import Batch, BatchLoss, LossFn
-from dro_optax.losses.batch.features import box, check_inside_box
+from dro_optax._common.arrays import PyTree, length_and_direction, safe_divisor
+from dro_optax._common.checks import check_scalar
+from dro_optax.losses.ambiguity import AmbiguitySet, RiskInfo, apply_to_batch, no_multiplier, risk
+from dro_optax.losses.batch.batch import BatchLoss, LossFn
+from dro_optax.losses.batch.features import check_inside_box
 from dro_optax.losses.batch.inputs import (
     MAX_SAMPLES,
     as_key,
@@ -32,140 +26,105 @@ from dro_optax.losses.batch.inputs import (
     check_count,
     check_row_size,
 )
-from dro_optax.losses.batch.loops import map_rows, repeat
 from dro_optax.losses.batch.rows import AxisName
 from dro_optax.losses.dual import WeightedSamples, mixture_log_ratio, tilt
+from dro_optax.losses.search.ascent import Ascent, Probe, ascend, start_ascent, unit
 from dro_optax.losses.search.noise import row_keys
+from dro_optax.losses.wasserstein.climbing import score, select
+from dro_optax.losses.wasserstein.leaning import Ball, Cube
+from dro_optax.losses.wasserstein.moved_loss import (
+    TOLERANCE,
+    MovedLoss,
+    check_scale,
+    is_confirmed,
+    make_moved_loss,
+    move_row,
+    with_second_opinion,
+)
+from dro_optax.losses.wasserstein.norms import NORMS, check_order
+from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
+from dro_optax.losses.wasserstein.search import find_peaks
+from dro_optax.losses.wasserstein.transport import Moves
 
+DEFAULT_STEPS = 24
+_LEANING_STEPS = 4
 _STRONGEST_PULL = 1e12
+_WIDEST_NEIGHBOURHOOD = 0.3  # of the ball; over a wider one, the loss at its centre says too little
+_LEAST_EFFECTIVE_SAMPLES = 2.0
 
 
-class _Cube:
-    """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature."""
+class AdversarialWorstCase(NamedTuple):
+    """The result of `adversarial_worst_case`, for n rows and m points a row.
 
-    @staticmethod
-    def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
-        return jax.random.uniform(key, (count, width), dtype, -1, 1)
-
-    @staticmethod
-    @jax.jit
-    def centre(pull: Array) -> Array:
-        """Roughly the leaning law's mean."""
-        return pull / jnp.sqrt(9 + pull**2)
-
-    @staticmethod
-    @jax.jit
-    def sample(pull: Array, noise: Array) -> Array:
-        rate = jnp.maximum(jnp.abs(pull), 1e-12)
-        uniform = jnp.minimum((1 + noise) / 2, 1 - 1e-7)
-        inwards = -jnp.log1p(uniform * jnp.expm1(-2 * rate)) / rate
-        return jnp.where(pull < 0, inwards - 1, 1 - inwards)
-
-    @staticmethod
-    @jax.jit
-    def log_density(pull: Array, moves: Array) -> Array:
-        """Of the leaning law over the uniform one."""
-        rate = jnp.maximum(jnp.abs(pull), 0.1)
-        strong = pull * moves - rate - jnp.log(-jnp.expm1(-2 * rate) / (2 * rate))
-        weak = pull * moves - pull**2 / 6 + jnp.minimum(pull**2, 1) ** 2 / 180
-        return jnp.where(rate > 0.1, strong, weak).sum(-1)
-
-
-class _Ball:
-    """The unit ℓ₂ ball, which is the shadow of the sphere in two more dimensions.
-
-    On that sphere a conformal map squeezes points towards the pull. It has a closed-form density,
-    within a small factor of exp(pull·move).
+    Attributes:
+        value: the risk.
+        samples: like x, with leaves [n, m, ...]. The first of each row is at or near the highest
+            point found, and at a temperature of zero it is the only one.
+        weights: [n, m], summing to one.
+        reliable: False if the value is not finite, if a search from other starts differs by over
+            2% of the premium, if one sample carries each row, or if the moves are lost to rounding.
     """
 
-    @staticmethod
-    def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
-        return jax.random.normal(key, (count, width + 2), dtype)
-
-    @staticmethod
-    @jax.jit
-    def _squeeze(pull: Array) -> tuple[Array, Array]:
-        """The map's strength, from 0 to 1, and its pole."""
-        length, pole = length_and_direction(pull)
-        ratio = 2 * length[..., None] / (pull.shape[-1] + 1)
-        root = jnp.sqrt(1 + ratio**2)
-        return jnp.minimum((ratio + ratio**2 / (root + 1)) / (ratio + root), 1 - 1e-6), pole
-
-    @staticmethod
-    @jax.jit
-    def centre(pull: Array) -> Array:
-        strength, pole = _Ball._squeeze(pull)
-        return pole * strength / (2 - strength)
-
-    @staticmethod
-    @jax.jit
-    def sample(pull: Array, noise: Array) -> Array:
-        strength, pole = _Ball._squeeze(pull)
-        points = length_and_direction(noise)[1][..., :-2]
-        cosine = jnp.sum(points * pole, -1, keepdims=True)
-        divisor = 1 - strength * (1 - cosine) / 2
-        height = 1 - (1 - strength) * (1 - cosine) / divisor
-        return height * pole + jnp.sqrt(1 - strength) / divisor * (points - cosine * pole)
-
-    @staticmethod
-    @jax.jit
-    def log_density(pull: Array, moves: Array) -> Array:
-        strength, pole = _Ball._squeeze(pull)
-        nearness = jnp.minimum(1 + jnp.sum(moves * pole, -1, keepdims=True), 2) / 2
-        per_axis = jnp.log1p(-strength) / 2 - jnp.log1p(-strength * nearness)
-        return (pull.shape[-1] + 1) * per_axis[..., 0]
+    value: Array
+    samples: PyTree
+    weights: Array
+    reliable: Array
 
 
-@jax.jit
-def _pull(gradient: Array, temperature: Array) -> Array:
-    slope, heading = length_and_direction(gradient)
-    strength = jnp.minimum(slope / stop_gradient(temperature), _STRONGEST_PULL)
-    return jnp.where(slope > 0, strength, 0)[..., None] * heading
-
-
-@jax.jit
-def _opposite_edges(pull: Array, fallback: Array) -> Array:
-    """Pulls that reach the ball's surface, along this one and against it."""
-    heading = length_and_direction(jnp.where((pull != 0).any(-1, keepdims=True), pull, fallback))[1]
-    return _STRONGEST_PULL * jnp.hstack([heading, -heading])
+class _SoftMaxima(NamedTuple):
+    values: Array  # [rows]
+    moves: Array  # [rows, count, width]
+    probabilities: Array  # [rows, count]
 
 
 @dataclasses.dataclass(frozen=True)
 class Adversarial(AmbiguitySet):
     """The laws that move each row within a ball, at a price for leaving the uniform law on it.
 
-    The risk is mean_i τ·log E exp(loss(z, y_i)/τ), with z uniform on the ball around x_i.
+    The risk is mean_i τ·log E exp(loss(x_i + radius·u, y_i)/τ), with u uniform on the unit ball.
 
     Args:
-        radius: of the ball.
-        order: its norm, 2 or `math.inf`.
+        radius: of the ball. A number, or one for each feature: an array that broadcasts against a
+            row, or a pytree of them. A feature with radius 0 stays fixed.
+        order: the ball's norm, 2 or `math.inf`.
         temperature: τ, in the units of the loss. Zero is adversarial training.
-        num_samples: draws per row, rounded up to a multiple of 4.
-        search_steps: rounds of ascent, from two starts, that place the samples.
-        lower: the lower corner of a box that samples are clipped to, given as for `Gaussian`.
+        num_samples: draws per row above temperature zero, rounded up to a multiple of 4.
+        search_steps: steps of ascent from each row's best starts.
+        restarts: starts for each row besides the row itself. Zero is much quicker.
+        lower: the lower corner of a box that points are clipped to, given like `radius`.
         upper: its upper corner.
+
+    Examples:
+        >>> import math, jax, jax.numpy as jnp, dro_optax as dro
+        >>> ball = dro.Adversarial([0.5, 0.0], math.inf, temperature=0.0)
+        >>> risk = lambda x: dro.risk(lambda z: z.sum(1), x, ambiguity=ball, key=jax.random.key(0))
+        >>> print(jax.jit(risk)(jnp.ones((3, 2)))[0])
+        2.5
     """
 
-    radius: ArrayLike
+    radius: PyTree
     order: float
     temperature: ArrayLike
     _: dataclasses.KW_ONLY
     num_samples: int = 32
-    search_steps: int = 4
+    search_steps: int = DEFAULT_STEPS
+    restarts: int = DEFAULT_RESTARTS
     lower: PyTree = None
     upper: PyTree = None
 
-    static_fields = ("order", "num_samples", "search_steps")
-    feature_fields = ("lower", "upper")
+    static_fields = ("order", "num_samples", "search_steps", "restarts")
+    feature_fields = ("radius", "lower", "upper")
     is_random = True
 
     def __post_init__(self) -> None:
-        if isinstance(self.order, jax.core.Tracer) or self.order not in (2, math.inf):
-            raise ValueError(f"order must be a static 2 or math.inf, got {self.order!r}.")
-        check_size("Adversarial(", self.radius, None)
-        check_number("temperature", self.temperature, at_least=0)
+        if self.radius is None:
+            raise ValueError("Give a radius; radius=0 is the plain mean.")
+        check_scale("radius", self.radius)
+        check_order(self.order, (2, math.inf))
+        check_scalar("temperature", self.temperature, at_least=0)
         check_count("num_samples", self.num_samples, 1, MAX_SAMPLES)
         check_count("search_steps", self.search_steps, 1, 64)
+        check_count("restarts", self.restarts, 0, MOST_RESTARTS)
 
     @property
     def is_adaptive(self) -> bool:
@@ -175,57 +134,119 @@ class Adversarial(AmbiguitySet):
         check_inside_box(self.lower, self.upper, x)
 
     def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf, move: leaf + times(self.radius, move), row, noise)
+        return move_row(row, noise, 1.0, self.radius, self.lower, self.upper)
 
     def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
-        batch = loss.batch
-        shape, pairs = (_Ball if self.order == 2 else _Cube), -(-self.num_samples // 4)
-        check_row_size(self.num_samples, batch.width)
-        self.check(batch.x)
-        bounds = [bound[None, None] for bound in box(self.lower, self.upper, batch.blank_row())]
-        size = as_scalar("radius", self.radius, batch.dtype)
-        temperature = as_scalar("temperature", self.temperature, batch.dtype)
-
-        def soft_maxima(chunk: tuple[Batch, Array]) -> Array:
-            batch, keys = chunk
-
-            def losses(moves: Array) -> Array:
-                points = jnp.clip(batch.flat()[:, None] + size * moves, *bounds)
-                return dataclasses.replace(loss, batch=batch, chunk_size=None).at(
-                    batch.unflatten(points)
-                )
-
-            def pull_at(moves: Array) -> Array:
-                if is_in_shard_map():  # it would sum the gradients for moves that devices share
-                    moves += jnp.zeros_like(losses(moves), shape=())
-                return _pull(stop_gradient(jax.grad(lambda m: losses(m).sum())(moves)), temperature)
-
-            def climb(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                pull = (state[0] + pull_at(shape.centre(state[1]))) / 2
-                return pull, pull
-
-            noise = jax.vmap(lambda key: shape.noise(key, 1 + 2 * pairs, batch.width, batch.dtype))(
-                keys
-            )
-            random = noise[:, :1, : batch.width]
-            edges = _opposite_edges(pull_at(jnp.zeros_like(random)), random)
-            pull = repeat(climb, self.search_steps, (jnp.zeros_like(edges), edges))[0] / (
-                1 - 0.5**self.search_steps
-            )
-
-            noise = noise[:, 1:].reshape(batch.size, 2, pairs, -1)
-            moves = shape.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
-            moves = moves.reshape(batch.size, -1, batch.width)
-            log_ratio = mixture_log_ratio(
-                *(shape.log_density(pull[:, k, None], moves) for k in (0, 1))
-            )
-            return tilt(WeightedSamples(losses(moves), log_ratio), temperature).value
-
-        rows = batch, row_keys(key, batch.rows)
-        values = map_rows(
-            soft_maxima, rows, count=4 * pairs, width=batch.width, chunk_size=loss.chunk_size
-        )
+        moved = self._moved(loss)
+        values = self._soft_maxima(moved, key, self._peaks(moved, key), with_moves=False).values
         return loss.mean(values), RiskInfo(no_multiplier(values), values, loss.weights)
+
+    def worst_case(self, loss: BatchLoss, key: Array) -> AdversarialWorstCase:
+        moved = self._moved(loss)
+        peaks, others = with_second_opinion(lambda key: self._peaks(moved, key), key)
+        values, moves, probabilities = self._soft_maxima(moved, key, peaks, with_moves=True)
+        other = self._soft_maxima(moved, jax.random.fold_in(key, 1), others, with_moves=False)
+        value, masses = loss.mean(values), loss.weights[:, None] * probabilities
+
+        squares = jnp.sum(probabilities**2, 1)
+        # Where one sample carries a row, the truth is only known to lie below the peak.
+        is_carried = squares > 1 / _LEAST_EFFECTIVE_SAMPLES
+        gains = values - moved.at_data[:, 0]
+        doubt = loss.mean(jnp.where(is_carried, jnp.maximum(peaks.gain[:, 0] - gains, 0), 0))
+        deviations = probabilities * (
+            moved.gains(moves) - jnp.sum(probabilities * moved.gains(moves), 1)[:, None]
+        )
+        variances = jnp.where(is_carried, 0, jnp.sum(deviations**2, 1))
+        noise = 3 * jnp.sqrt(2 * loss.mean(loss.weights * variances))
+        reliable = is_confirmed(moved, value, loss.mean(other.values), moves, masses, noise)
+        rounding = 100 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+        reliable &= doubt <= TOLERANCE * jnp.abs(loss.mean(gains)) + rounding
+        samples = loss.batch.unflatten(moved.points(moves))
+        return AdversarialWorstCase(value, samples, masses, reliable)
+
+    def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
+        return self.worst_case(loss, key).reliable
+
+    def _moved(self, loss: BatchLoss) -> MovedLoss:
+        check_row_size(self.num_samples, loss.batch.width)
+        norm = NORMS[self.order]
+        return make_moved_loss(loss, norm, "radius", self.radius, self.lower, self.upper)
+
+    def _peaks(self, moved: MovedLoss, key: Array) -> Moves:
+        """Each row's two highest, the highest first."""
+        climbers = find_peaks(moved, key, self.search_steps, self.restarts)
+        return select(climbers, score(None, climbers.notes.best), 2).notes.best
+
+    def _soft_maxima(
+        self, moved: MovedLoss, key: Array, peaks: Moves, with_moves: bool
+    ) -> _SoftMaxima:
+        if not isinstance(self.temperature, jax.core.Tracer) and self.temperature == 0:
+            highest = peaks.move[:, :1]
+            values = moved.nan_if_invalid(moved.losses(highest)[:, 0])
+            return _SoftMaxima(values, highest, jnp.ones_like(moved.at_data))
+        temperature = as_scalar("temperature", self.temperature, moved.x.dtype)
+        pairs = -(-self.num_samples // 4)
+
+        def on_chunk(part: MovedLoss, arrays: tuple[Array, Moves]) -> _SoftMaxima:
+            found = _sample(part, *arrays, temperature, pairs)
+            return found if with_moves else found._replace(moves=found.moves[:, :0])
+
+        found = moved.in_chunks(on_chunk, (row_keys(key, moved.rows), peaks), 1 + 4 * pairs)
+        return found._replace(values=moved.nan_if_invalid(found.values))
+
+
+def _sample(
+    moved: MovedLoss, keys: Array, peaks: Moves, temperature: Array, pairs: int
+) -> _SoftMaxima:
+    law, (size, _, width) = Ball if moved.norm.order == 2 else Cube, peaks.move.shape
+    pull = _pulls(moved, law, peaks, stop_gradient(temperature))
+    noise = jax.vmap(lambda key: law.noise(key, 2 * pairs, width, pull.dtype))(keys)
+    noise = noise.reshape(size, 2, pairs, -1)
+    moves = law.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
+    moves = moves.reshape(size, -1, width)
+    log_ratio = mixture_log_ratio(*(law.log_density(pull[:, k, None], moves) for k in (0, 1)))
+
+    # In the cold, the samples may all miss a peak at a kink or inside the ball. A copy of the ball,
+    # shrunk towards the peak, then gives the better bound.
+    dimensions, gain = jnp.sum(moved.scale > 0).astype(pull.dtype), peaks.gain[:, 0]
+    shrunk = stop_gradient(temperature) * dimensions / safe_divisor(gain)
+    is_narrow = (gain > 0) & (shrunk < _WIDEST_NEIGHBOURHOOD) | (temperature == 0)
+    shrunk = jnp.where(is_narrow & (gain > 0), shrunk, 0)
+    moves = jnp.hstack([(1 - shrunk)[:, None, None] * peaks.move[:, :1], moves])
+    losses = moved.losses(moves)
+    entropy = dimensions * jnp.log(safe_divisor(shrunk))
+    bound = losses[:, 0] + jnp.where(is_narrow, temperature, 0) * entropy
+    tilted = tilt(WeightedSamples(losses[:, 1:], log_ratio), temperature)
+    is_bound = is_narrow & (bound >= tilted.value)
+    shares = jnp.hstack(
+        [
+            is_bound[:, None].astype(pull.dtype),
+            jnp.where(is_bound[:, None], 0, tilted.probabilities),
+        ]
+    )
+    return _SoftMaxima(jnp.where(is_bound, bound, tilted.value), moves, shares)
+
+
+def _pulls(moved: MovedLoss, law: type[Ball | Cube], peaks: Moves, temperature: Array) -> Array:
+    """[rows, 2, width]: the gradient over τ at the centre of the law that it makes lean."""
+
+    def pull(ascent: Ascent) -> Array:
+        slope = ascent.notes
+        strength = jnp.minimum(slope / jnp.where(slope > 0, temperature, 1), _STRONGEST_PULL)
+        return strength[..., None] * unit(ascent.aim)
+
+    def probe(step: Array, ascent: Ascent) -> Probe:
+        centre = jnp.where(step == 0, peaks.move, law.centre(pull(ascent)))
+        gradient = moved.gains_and_gradients(centre)[1]
+        gradient = jnp.where(jnp.abs(moved.in_box(centre)) < 0.99 * jnp.abs(centre), 0, gradient)
+        slope = length_and_direction(gradient)[0]
+        is_first = jnp.full_like(slope, step == 0, bool)
+        position = jnp.where(is_first[..., None], 0, unit(ascent.aim))
+        return Probe(
+            position, gradient, is_first, jnp.where(is_first, slope, (slope + ascent.notes) / 2)
+        )
+
+    return pull(ascend(probe, start_ascent(peaks.move, jnp.zeros_like(peaks.gain)), _LEANING_STEPS))
 
 
 def adversarial_risk(
@@ -234,11 +255,12 @@ def adversarial_risk(
     x: PyTree,
     y: PyTree = None,
     *,
-    radius: ArrayLike,
+    radius: PyTree,
     order: float,
     temperature: ArrayLike,
     num_samples: int = 32,
-    search_steps: int = 4,
+    search_steps: int = DEFAULT_STEPS,
+    restarts: int = DEFAULT_RESTARTS,
     lower: PyTree = None,
     upper: PyTree = None,
     where: ArrayLike | None = None,
@@ -246,19 +268,32 @@ def adversarial_risk(
     chunk_size: int | None = None,
     axis_name: AxisName = None,
 ) -> Array:
-    """mean_i τ·log E exp(loss(z, y_i)/τ), with z uniform on a ball around x_i.
+    """mean_i τ·log E exp(loss(x_i + radius·u, y_i)/τ), with u uniform on the unit ball.
 
-    It runs from adversarial training at τ = 0 to training on uniform noise at τ = ∞. The
-    arguments not listed here are those of `sinkhorn_risk`.
+    It runs from adversarial training at τ = 0 to training on uniform noise at τ = ∞.
 
     Args:
-        radius: of the ball.
-        order: its norm, 2 or `math.inf`.
+        loss_fn: a pure `loss_fn(x, y)`, or `loss_fn(x)` if `y` is None, with one loss per row.
+        key: a random key.
+        x: what may move, a pytree of arrays [n, ...]. It is treated as floating point.
+        y: what stays fixed, such as labels, a pytree of arrays [n, ...].
+        radius: of the ball. A number, or one for each feature: an array that broadcasts against a
+            row, or a pytree of them. A feature with radius 0 stays fixed.
+        order: the ball's norm, 2 or `math.inf`.
         temperature: τ, in the units of the loss.
-        num_samples: draws per row, rounded up to a multiple of 4.
-        search_steps: rounds of ascent, from two starts, that place the samples.
-        lower: the lower corner of a box that samples are clipped to, given as for `Gaussian`.
+        num_samples: draws per row above temperature zero, rounded up to a multiple of 4.
+        search_steps: steps of ascent from each row's best starts.
+        restarts: starts for each row besides the row itself. Zero is much quicker.
+        lower: the lower corner of a box that points are clipped to, given like `radius`.
         upper: its upper corner.
+        where: [n], False for rows to leave out. They may hold NaN.
+        weights: [n], relative weights of the rows.
+        chunk_size: the most points that `loss_fn` sees at once, but at least one row's.
+        axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        The risk, differentiable in `x`, the options and what `loss_fn` closes over. It is NaN if a
+        traced row lies outside the box.
 
     Examples:
         >>> import math, jax, jax.numpy as jnp, dro_optax as dro
@@ -269,10 +304,54 @@ def adversarial_risk(
         10.00
     """
     ball = Adversarial(
-        radius, order, temperature,
-        num_samples=num_samples, search_steps=search_steps, lower=lower, upper=upper,
+        radius, order, temperature, num_samples=num_samples, search_steps=search_steps,
+        restarts=restarts, lower=lower, upper=upper,
     )  # fmt: skip
     return risk(
         loss_fn, x, y, ambiguity=ball, key=as_key(key),
         weights=weights, where=where, chunk_size=chunk_size, axis_name=axis_name,
     )[0]  # fmt: skip
+
+
+def adversarial_worst_case(
+    loss_fn: LossFn,
+    key: Array,
+    x: PyTree,
+    y: PyTree = None,
+    *,
+    radius: PyTree,
+    order: float,
+    temperature: ArrayLike,
+    num_samples: int = 32,
+    search_steps: int = DEFAULT_STEPS,
+    restarts: int = DEFAULT_RESTARTS,
+    lower: PyTree = None,
+    upper: PyTree = None,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    axis_name: AxisName = None,
+) -> AdversarialWorstCase:
+    """`adversarial_risk` for the same arguments, with the attacked points and a check.
+
+    The check is a second search, so this takes twice as long.
+
+    Returns:
+        An `AdversarialWorstCase`.
+
+    Examples:
+        >>> import math, jax, jax.numpy as jnp, dro_optax as dro
+        >>> ball = dict(radius=0.5, order=math.inf, temperature=0.0)
+        >>> attack = lambda x: dro.adversarial_worst_case(jnp.abs, jax.random.key(0), x, **ball)
+        >>> worst = jax.jit(attack)(jnp.array([-1.0, 2.0]))
+        >>> print(worst.value, worst.samples[:, 0], worst.reliable)
+        2.0 [-1.5  2.5] True
+    """
+    ball = Adversarial(
+        radius, order, temperature, num_samples=num_samples, search_steps=search_steps,
+        restarts=restarts, lower=lower, upper=upper,
+    )  # fmt: skip
+    return apply_to_batch(
+        Adversarial.worst_case, ball, loss_fn, key, x, y,
+        weights=weights, where=where, chunk_size=chunk_size, axis_name=axis_name,
+    )  # fmt: skip

@@ -1,45 +1,32 @@
-"""Wasserstein DRO, by ascent on the inner problem of its dual.
-
-Each row moves along a direction of its own. Rounds alternate between sharing the budget out among
-probes on those lines, and turning each line towards the gradient at its best probe.
-"""
+"""The Wasserstein ball, and the risk and the worst case in it."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax._common.arrays import PyTree, length_and_direction, times
-from dro_optax._common.checks import check_number
-from dro_optax.losses.ambiguity import (
-    AmbiguitySet,
-    RiskInfo,
-    apply_to_batch,
-    check_size,
-    risk,
-)
+from dro_optax._common.arrays import PyTree, safe_divisor
+from dro_optax._common.checks import check_scalar
+from dro_optax.losses.ambiguity import AmbiguitySet, RiskInfo, apply_to_batch, check_size, risk
 from dro_optax.losses.batch.batch import BatchLoss, LossFn
+from dro_optax.losses.batch.features import check_inside_box
 from dro_optax.losses.batch.inputs import as_scalar, check_count
-from dro_optax.losses.batch.loops import repeat
 from dro_optax.losses.batch.rows import AxisName
-from dro_optax.losses.kernels.kernel import Clipped, Kernel
-from dro_optax.losses.kernels.separable import Gaussian
-from dro_optax.losses.search.gradient_search import borrow_direction
-from dro_optax.losses.search.noise import Draws, along, random_directions
-from dro_optax.losses.search.perturbed_loss import PerturbedLoss, make_perturbed_loss
-from dro_optax.losses.wasserstein.transport import (
-    best_plan,
-    extent,
-    make_problem,
-    plan_value,
-    refine_steps,
+from dro_optax.losses.wasserstein.moved_loss import (
+    MovedLoss,
+    check_scale,
+    is_confirmed,
+    make_moved_loss,
+    move_row,
+    with_second_opinion,
 )
-
-DEFAULT_ROUNDS = 10
+from dro_optax.losses.wasserstein.norms import NORMS, check_order
+from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
+from dro_optax.losses.wasserstein.search import DEFAULT_ROUNDS, Found, extrapolated_losses, search
 
 
 class WassersteinWorstCase(NamedTuple):
@@ -50,101 +37,41 @@ class WassersteinWorstCase(NamedTuple):
         multiplier: λ.
         samples: like x, with leaves [n, 2, ...].
         weights: [n, 2], summing to one.
+        reliable: False if the value is infinite, if a search from other starts differs by over 2%
+            of the premium, or if the moves are lost to rounding or stopped by an overflow.
     """
 
     value: Array
     multiplier: Array
     samples: PyTree
     weights: Array
+    reliable: Array
 
 
-def _first_direction(perturbed: PerturbedLoss, reach: Array) -> tuple[Array, Array]:
-    """The gradient at each row and its length; where that is zero, a gradient from far away."""
-    batch = perturbed.batch
-    random = random_directions(jax.random.key(0), batch.rows, batch.width)
-
-    def gradient(steps: list[float], mix: list[float]) -> tuple[Array, Array]:
-        distances = reach * batch.width**0.5 * jnp.array([steps], batch.dtype)
-        draws = along(random, jnp.tile(distances, (batch.size, 1)))
-        return length_and_direction(perturbed.slopes(draws, jnp.array(mix, batch.dtype)))
-
-    (slope, here), (far_slope, there) = gradient([0], [1]), gradient([10, -10], [1, 0.5])
-    direction = jnp.where(
-        slope[:, None] > 0, here, jnp.where(far_slope[:, None] > 0, there, random)
-    )
-    return borrow_direction(direction, jnp.maximum(slope, far_slope), batch.rows), slope
-
-
-def moves_in_box(lower: PyTree, upper: PyTree) -> Kernel:
-    """The kernel whose noise is the move itself."""
-    return (
-        Gaussian(1.0) if lower is None and upper is None else Clipped(Gaussian(1.0), lower, upper)
-    )
-
-
-def _wasserstein_dual(
-    perturbed: PerturbedLoss,
-    p: ArrayLike,
-    radius: ArrayLike,
-    multiplier: ArrayLike | None,
-    rounds: int,
-) -> tuple[WassersteinWorstCase, Array]:
-    """The worst case of a loss perturbed with `moves_in_box`, and each row's robust loss."""
-    batch = perturbed.batch
-    p = as_scalar("p", p, batch.dtype, at_least=1, at_most=2)
-    radius = as_scalar("radius", radius, batch.dtype, at_least=0, below=jnp.inf)
-    if multiplier is not None:
-        multiplier = as_scalar("multiplier", multiplier, batch.dtype, at_least=0, below=jnp.inf)
-    direction, slope = _first_direction(perturbed, extent(batch) + stop_gradient(radius))
-    problem = make_problem(batch, slope, p, radius, multiplier)
-
-    def line(direction: Array, steps: Array) -> Draws:
-        return along(direction, problem.unit * steps)
-
-    def probe(direction: Array, steps: Array) -> Array:
-        return stop_gradient(perturbed.losses(line(direction, steps)))
-
-    first_losses = probe(direction, problem.wide)
-
-    def improve(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        direction, lead, turn = state
-        gradient = perturbed.slopes(line(direction, lead), jnp.ones(1, batch.dtype))
-        heading = jnp.sign(lead) * length_and_direction(gradient)[1]
-        length, turned = length_and_direction(direction + turn * heading)
-        is_better = (probe(turned, lead) > probe(direction, lead)) & (length[:, None] > 0.1)
-        direction = jnp.where(is_better, turned, direction)
-        steps = refine_steps(lead, index.astype(batch.dtype) / rounds)
-        losses = jnp.hstack([first_losses, probe(direction, steps)])
-        lead = best_plan(problem, losses, jnp.hstack([problem.wide, steps]))[1]
-        return direction, lead, jnp.where(is_better, 2 * turn, turn / 3)
-
-    lead = best_plan(problem, first_losses, problem.wide)[1]
-    direction, lead, _ = repeat(improve, rounds, (direction, lead, jnp.full_like(lead, 1.5)))
-
-    steps = jnp.hstack([problem.wide, refine_steps(lead, 1.0), refine_steps(lead, 0.5)])
-    losses = probe(direction, steps)
-    plan = best_plan(problem, losses, steps)[0]
-    moves = jnp.take_along_axis(steps, plan.picks, 1)
-    final = line(direction, moves)
-    value, row_values, solved, masses = plan_value(
-        problem, plan, losses, moves, perturbed.losses(final), batch.rows, p, radius, multiplier
-    )
-    return WassersteinWorstCase(value, solved, perturbed.points(final), masses), row_values
+class _Valuation(NamedTuple):
+    value: Array
+    info: RiskInfo
+    moves: Array  # [rows, 2, width]
+    masses: Array  # [rows, 2]
 
 
 @dataclasses.dataclass(frozen=True)
 class Wasserstein(AmbiguitySet):
     """The laws within p-Wasserstein distance `radius` of the data.
 
-    The risk is λ·radius^p + mean_i sup_z [loss(z, y_i) − λ‖z − x_i‖₂^p].
+    The risk is λ·radius^p + mean_i sup_z [loss(z, y_i) − λ‖(z − x_i)/scale‖^p].
 
     Args:
-        p: the order, from 1 to 2.
-        radius: a distance, in the units of `x`.
+        p: the power of the cost, from 1 to 2.
+        radius: a distance, in units of `scale`.
         multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
-        lower: the lower corner of a box that rows stay in, given as for `Gaussian`.
+        order: the norm of a move: 1, 2 or `math.inf`.
+        scale: each feature's unit. A number, an array that broadcasts against a row, or a pytree
+            of them. A feature with scale 0 stays fixed.
+        lower: the lower corner of a box that rows stay in, given like `scale`.
         upper: its upper corner.
-        rounds: rounds of ascent.
+        rounds: steps of ascent in each pass of the search.
+        restarts: further starts for each row. Zero is quicker, and enough for a loss of one score.
 
     Examples:
         >>> import jax, jax.numpy as jnp, dro_optax as dro
@@ -157,43 +84,85 @@ class Wasserstein(AmbiguitySet):
     radius: ArrayLike | None = None
     multiplier: ArrayLike | None = None
     _: dataclasses.KW_ONLY
+    order: float = 2
+    scale: PyTree = 1.0
     lower: PyTree = None
     upper: PyTree = None
     rounds: int = DEFAULT_ROUNDS
+    restarts: int = DEFAULT_RESTARTS
 
-    static_fields = ("rounds",)
-    feature_fields = ("lower", "upper")
+    static_fields = ("order", "rounds", "restarts")
+    feature_fields = ("scale", "lower", "upper")
 
     def __post_init__(self) -> None:
-        check_number("p", self.p, at_least=1, at_most=2)
+        check_scalar("p", self.p, at_least=1, at_most=2)
+        check_order(self.order, (1, 2, math.inf))
+        check_scale("scale", self.scale)
         check_count("rounds", self.rounds, 1, 1000)
+        check_count("restarts", self.restarts, 0, MOST_RESTARTS)
         check_size(f"Wasserstein({self.p}, ", self.radius, self.multiplier)
 
     @property
     def tests_growth(self) -> bool:
         return self.multiplier is None
 
-    @property
-    def _radius(self) -> ArrayLike:
-        return 0.0 if self.radius is None else self.radius
-
-    def _solve(self, loss: BatchLoss) -> tuple[WassersteinWorstCase, Array]:
-        perturbed = make_perturbed_loss(loss, moves_in_box(self.lower, self.upper))
-        return _wasserstein_dual(perturbed, self.p, self._radius, self.multiplier, self.rounds)
-
-    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
-        worst, row_values = self._solve(loss)
-        return worst.value, RiskInfo(worst.multiplier, row_values, loss.weights)
-
-    def worst_case(self, loss: BatchLoss, key: Array) -> WassersteinWorstCase:
-        return self._solve(loss)[0]
-
     def check(self, x: PyTree) -> None:
-        moves_in_box(self.lower, self.upper).check(x)
+        check_inside_box(self.lower, self.upper, x)
 
     def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
-        moves = jax.tree.map(lambda leaf: times(self._radius, leaf), noise)
-        return moves_in_box(self.lower, self.upper).perturb(row, moves)
+        radius = 0.0 if self.radius is None else self.radius
+        return move_row(row, noise, radius, self.scale, self.lower, self.upper)
+
+    def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
+        moved = self._moved(loss)
+        return self._value(moved, self._search(moved, jax.random.key(0)))[:2]
+
+    def worst_case(self, loss: BatchLoss, key: Array) -> WassersteinWorstCase:
+        moved = self._moved(loss)
+        found, other = with_second_opinion(lambda key: self._search(moved, key), jax.random.key(0))
+        value, info, moves, masses = self._value(moved, found)
+        is_stopped = (found.plan.chosen.length > 0.99 * found.reach) & (masses > 0)
+        is_stopped &= found.plan.pricing.p > 1  # at p = 1 the extrapolation is what is wanted
+        reliable = is_confirmed(moved, value, self._value(moved, other).value, moves, masses)
+        samples = loss.batch.unflatten(moved.points(moves))
+        reliable &= ~moved.rows.any(is_stopped)
+        return WassersteinWorstCase(value, info.multiplier, samples, masses, reliable)
+
+    def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
+        return self.worst_case(loss, key).reliable
+
+    def _moved(self, loss: BatchLoss) -> MovedLoss:
+        return make_moved_loss(loss, NORMS[self.order], "scale", self.scale, self.lower, self.upper)
+
+    def _numbers(self, dtype: jnp.dtype) -> tuple[Array, Array, Array | None]:
+        radius = as_scalar("radius", 0.0 if self.radius is None else self.radius, dtype)
+        multiplier = self.multiplier
+        if multiplier is not None:
+            multiplier = as_scalar("multiplier", multiplier, dtype, below=math.inf)
+        return as_scalar("p", self.p, dtype), radius, multiplier
+
+    def _search(self, moved: MovedLoss, key: Array) -> Found:
+        return search(moved, key, *self._numbers(moved.x.dtype), self.rounds, self.restarts)
+
+    def _value(self, moved: MovedLoss, found: Found) -> _Valuation:
+        """The Lagrangian at the plan, whose derivatives with the moves fixed are the risk's."""
+        (p, radius, multiplier), plan = self._numbers(moved.x.dtype), found.plan
+        unit, shares = plan.pricing.unit, jnp.stack([1 - plan.far_share, plan.far_share])[None]
+        masses = moved.rows.weights[:, None] * shares
+        moves = jnp.where((shares > 0)[..., None], plan.chosen.move, plan.chosen.move[:, :1])
+        lengths = moved.norm.length(moved.in_box(moves))
+        costs = jnp.where(lengths > 0, (safe_divisor(lengths) / unit) ** p, 0)
+        price = plan.pricing.multiplier if multiplier is None else multiplier * unit**p
+        if multiplier is None:
+            multiplier = jnp.where(radius > 0, price / unit**p, jnp.inf)
+        losses = extrapolated_losses(moved, moves, found.reach)
+        losses = jnp.where(shares > 0, shares * losses, 0).sum(1)
+        unspent = (radius / unit) ** p - jnp.sum(shares * costs, 1)
+        infinity = jnp.where(found.is_infinite & (multiplier < jnp.inf), jnp.inf, 0)
+        value = moved.rows.mean(losses) + price * moved.rows.mean(unspent) + infinity
+        robust = moved.nan_if_invalid(losses + price * unspent + infinity)
+        info = RiskInfo(multiplier, robust, moved.rows.weights)
+        return _Valuation(moved.nan_if_invalid(value), info, moves, masses)
 
 
 def wasserstein_risk(
@@ -204,9 +173,12 @@ def wasserstein_risk(
     p: ArrayLike = 2.0,
     radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
+    order: float = 2,
+    scale: PyTree = 1.0,
     lower: PyTree = None,
     upper: PyTree = None,
     rounds: int = DEFAULT_ROUNDS,
+    restarts: int = DEFAULT_RESTARTS,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     linear: ArrayLike | None = None,
@@ -215,18 +187,33 @@ def wasserstein_risk(
 ) -> Array:
     """The worst expected loss within p-Wasserstein distance `radius` of the rows of `x`.
 
-    That is λ·radius^p + mean_i sup_z [loss(z, y_i) − λ‖z − x_i‖₂^p]. The supremum comes from a
-    local search, so for a loss with many peaks the result is a lower bound. It is infinite if the
+    That is λ·radius^p + mean_i sup_z [loss(z, y_i) − λ‖(z − x_i)/scale‖^p]. The supremum comes
+    from a search, so for a loss with many peaks the result is a lower bound. It is infinite if the
     loss outgrows the cost, as a squared loss does at p = 1.
 
-    The arguments not listed here are those of `sinkhorn_risk`.
-
     Args:
-        p: the order, from 1 to 2.
-        radius: a distance, in the units of `x`.
-        lower: the lower corner of a box that rows stay in, given as for `Gaussian`.
+        loss_fn: a pure `loss_fn(x, y)`, or `loss_fn(x)` if `y` is None, with one loss per row.
+        x: what may move, a pytree of arrays [n, ...]. It is treated as floating point.
+        y: what stays fixed, such as labels, a pytree of arrays [n, ...].
+        p: the power of the cost, from 1 to 2.
+        radius: a distance, in units of `scale`.
+        multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
+        order: the norm of a move: 1, 2 or `math.inf`.
+        scale: each feature's unit. A number, an array that broadcasts against a row, or a pytree
+            of them. A feature with scale 0 stays fixed.
+        lower: the lower corner of a box that rows stay in, given like `scale`.
         upper: its upper corner.
-        rounds: rounds of ascent.
+        rounds: steps of ascent in each pass of the search.
+        restarts: further starts for each row. Zero is quicker, and enough for a loss of one score.
+        where: [n], False for rows to leave out. They may hold NaN.
+        weights: [n], relative weights of the rows.
+        linear: the matrix of a model's first, linear map. `loss_fn` then receives `x @ linear`.
+        chunk_size: the most points that `loss_fn` sees at once, but at least one row's.
+        axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        The risk, differentiable in `x`, the options and what `loss_fn` closes over. It is NaN if a
+        traced row lies outside the box.
 
     Examples:
         >>> import jax, jax.numpy as jnp, dro_optax as dro
@@ -234,7 +221,10 @@ def wasserstein_risk(
         >>> print(f"{risk(jnp.array([-1.0, 1.0])):.3f}")
         2.250
     """
-    ball = Wasserstein(p, radius, multiplier, lower=lower, upper=upper, rounds=rounds)
+    ball = Wasserstein(
+        p, radius, multiplier,
+        order=order, scale=scale, lower=lower, upper=upper, rounds=rounds, restarts=restarts,
+    )  # fmt: skip
     return risk(
         loss_fn, x, y, ambiguity=ball,
         weights=weights, where=where, linear=linear, chunk_size=chunk_size, axis_name=axis_name,
@@ -249,17 +239,36 @@ def wasserstein_worst_case(
     p: ArrayLike = 2.0,
     radius: ArrayLike | None = None,
     multiplier: ArrayLike | None = None,
+    order: float = 2,
+    scale: PyTree = 1.0,
     lower: PyTree = None,
     upper: PyTree = None,
     rounds: int = DEFAULT_ROUNDS,
+    restarts: int = DEFAULT_RESTARTS,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     linear: ArrayLike | None = None,
     chunk_size: int | None = None,
     axis_name: AxisName = None,
 ) -> WassersteinWorstCase:
-    """The value of `wasserstein_risk` for the same arguments, with λ and where the rows went."""
-    ball = Wasserstein(p, radius, multiplier, lower=lower, upper=upper, rounds=rounds)
+    """`wasserstein_risk` for the same arguments, with λ, where the rows went, and a check.
+
+    The check is a second search, so this takes twice as long.
+
+    Returns:
+        A `WassersteinWorstCase`.
+
+    Examples:
+        >>> import jax, dro_optax as dro
+        >>> examine = lambda x: dro.wasserstein_worst_case(lambda z: -z, x, radius=5.0, lower=0.0)
+        >>> worst = jax.jit(examine)(jax.numpy.array([1.0, 2.0]))
+        >>> print(worst.value, worst.samples[:, 1], worst.reliable)
+        0.0 [0. 0.] True
+    """
+    ball = Wasserstein(
+        p, radius, multiplier,
+        order=order, scale=scale, lower=lower, upper=upper, rounds=rounds, restarts=restarts,
+    )  # fmt: skip
     return apply_to_batch(
         Wasserstein.worst_case, ball, loss_fn, None, x, y,
         weights=weights, where=where, linear=linear, chunk_size=chunk_size, axis_name=axis_name,

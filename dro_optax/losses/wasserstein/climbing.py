@@ -1,0 +1,108 @@
+"""Several climbers for each row, each on its way up to a local maximum of the row's loss.
+
+Under a price on length, a climber also tries a shorter and a longer move at every step.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dro_optax._common.arrays import argmax
+from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent, Probe, ascend, start_ascent
+from dro_optax.losses.wasserstein.moved_loss import MovedLoss
+from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, choose, pick
+
+Prices = TypeVar("Prices", Plan, Pricing, None)
+
+_FIRST_SPREAD, _WIDEST_SPREAD = 0.5, 3.0
+_NARROW, _WIDEN = 0.35, 1.6  # the spread's factors where the length stayed, and where it changed
+_SAME_PEAK = 0.5  # moves closer than this, relative to their size, lead to one maximum
+
+
+class Climber(NamedTuple):
+    """The notes of an `Ascent` with aims [rows, count, width]."""
+
+    best: Moves
+    length: Array  # of the next move
+    drift: Array  # a running mean of the steepest directions
+    spread: Array  # the log of the factor by which other lengths are tried
+
+
+def start_climbers(aims: Array, lengths: Array) -> Ascent:
+    lengths = jnp.broadcast_to(lengths, aims.shape[:-1])
+    unknown = Moves(jnp.zeros_like(aims), jnp.full_like(lengths, -jnp.inf), lengths)
+    return start_ascent(
+        aims, Climber(unknown, lengths, jnp.zeros_like(aims), jnp.full_like(lengths, _FIRST_SPREAD))
+    )
+
+
+def score(prices: Plan | Pricing | None, moves: Moves) -> Array:
+    if prices is None:
+        return jnp.where(jnp.isnan(moves.gain), -jnp.inf, moves.gain)
+    return prices.score(moves)
+
+
+def try_lengths(moved: MovedLoss, aims: Array, lengths: Array) -> Moves:
+    """The moves along aims [rows, count, width] at lengths [rows, count, each], side by side."""
+    moves = moved.project(aims[:, :, None], lengths).reshape(len(aims), -1, aims.shape[-1])
+    return Moves(moves, moved.gains(moves), moved.norm.length(moves))
+
+
+def climb(moved: MovedLoss, climbers: Ascent, steps: int, prices: Prices) -> tuple[Ascent, Prices]:
+    """Without prices, lengths stay as they are. A `Plan` takes up every move that is tried."""
+
+    def probe(_: Array, ascent: Ascent) -> Probe:
+        (best, length, drift, spread), prices = ascent.notes
+        if prices is None:
+            move = moved.project(ascent.aim, length)
+            gain, gradient = moved.gains_and_gradients(move)
+            taken = aimed = Moves(move, gain, length)
+        else:
+            factors = jnp.exp(spread[..., None] * jnp.array([[[0, -1, 1]]], spread.dtype))
+            lengths = jnp.minimum(length[..., None] * factors, moved.reach[..., None])
+            tried = try_lengths(moved, ascent.aim, lengths)
+            prices = prices.updated(tried)
+            aimed, taken, length, spread = _choose_length(tried, prices, length, spread)
+            gradient = moved.gains_and_gradients(taken.move)[1]
+        record = score(prices, best)
+        rounding = 8 * jnp.finfo(length.dtype).eps * jnp.abs(aimed.gain + moved.at_data)
+        has_improved = score(prices, aimed._replace(gain=aimed.gain + rounding)) >= record
+        best = choose(score(prices, taken) >= record, taken, best)
+        # Short strides zigzag across a ridge, and the mean of their directions runs along it.
+        direction = moved.norm.steepest(gradient)
+        is_short = ~has_improved | (ascent.stride < FULL_STRIDE)
+        drift = jnp.where(is_short[..., None], (direction + drift) / 2, direction)
+        notes = Climber(best, length, drift, spread), prices
+        return Probe(taken.move / length[..., None], drift, has_improved, notes)
+
+    start = climbers._replace(notes=(climbers.notes, prices))
+    end = ascend(probe, start, steps, lambda drift: drift)
+    return end._replace(notes=end.notes[0]), end.notes[1]
+
+
+@jax.jit
+def _choose_length(
+    tried: Moves, prices: Plan | Pricing, length: Array, spread: Array
+) -> tuple[Moves, Moves, Array, Array]:
+    """Of each climber's three moves the aimed one and the best, and its next length and spread."""
+    shape = (*length.shape, 3)
+    choice = argmax(prices.score(tried).reshape(shape))
+    gains = tried.gain.reshape(shape)
+    choice = jnp.where((gains == 0).all(-1), 2, choice)  # on flat ground, go farther
+    aimed, shorter, longer = (Moves(*(leaf[:, k::3] for leaf in tried)) for k in range(3))
+    taken = choose(choice == 0, aimed, choose(choice == 1, shorter, longer))
+    spread = jnp.minimum(jnp.where(choice == 0, _NARROW, _WIDEN) * spread, _WIDEST_SPREAD)
+    return aimed, taken, jnp.where(taken.length > 0, taken.length, length), spread
+
+
+def select(climbers: Ascent, scores: Array, count: int) -> Ascent:
+    """The best few of each row that are on different peaks, the very best first."""
+    moves, picks = climbers.notes.best.move, []
+    sizes = jnp.linalg.norm(moves, axis=-1)
+    for _ in range(count):
+        picks.append(argmax(scores)[:, None])
+        distances = jnp.linalg.norm(moves - pick(moves, picks[-1]), axis=-1)
+        scores = jnp.where(distances <= _SAME_PEAK * sizes, -jnp.inf, scores)
+    return pick(climbers, jnp.hstack(picks))

@@ -1,0 +1,86 @@
+"""Laws on the unit ball that lean as exp(pull·move), for importance sampling.
+
+Uniform samples almost never land near the worst point of a wide ball.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dro_optax._common.arrays import length_and_direction
+
+
+class Cube:
+    """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature."""
+
+    @staticmethod
+    def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
+        return jax.random.uniform(key, (count, width), dtype, -1, 1)
+
+    @staticmethod
+    @jax.jit
+    def centre(pull: Array) -> Array:
+        """Roughly the leaning law's mean."""
+        return pull / jnp.sqrt(9 + pull**2)
+
+    @staticmethod
+    @jax.jit
+    def sample(pull: Array, noise: Array) -> Array:
+        rate = jnp.maximum(jnp.abs(pull), 1e-12)
+        uniform = jnp.minimum((1 + noise) / 2, 1 - 1e-7)
+        inwards = -jnp.log1p(uniform * jnp.expm1(-2 * rate)) / rate
+        return jnp.where(pull < 0, inwards - 1, 1 - inwards)
+
+    @staticmethod
+    @jax.jit
+    def log_density(pull: Array, moves: Array) -> Array:
+        """Of the leaning law over the uniform one."""
+        rate = jnp.maximum(jnp.abs(pull), 0.1)
+        strong = pull * moves - rate - jnp.log(-jnp.expm1(-2 * rate) / (2 * rate))
+        weak = pull * moves - pull**2 / 6 + jnp.minimum(pull**2, 1) ** 2 / 180
+        return jnp.where(rate > 0.1, strong, weak).sum(-1)
+
+
+class Ball:
+    """The unit ℓ₂ ball, which is the shadow of the sphere in two more dimensions.
+
+    On that sphere a conformal map squeezes points towards the pull. It has a closed-form density,
+    within a small factor of exp(pull·move).
+    """
+
+    @staticmethod
+    def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
+        return jax.random.normal(key, (count, width + 2), dtype)
+
+    @staticmethod
+    @jax.jit
+    def _squeeze(pull: Array) -> tuple[Array, Array]:
+        """The map's strength, from 0 to 1, and its pole."""
+        length, pole = length_and_direction(pull)
+        ratio = 2 * length[..., None] / (pull.shape[-1] + 1)
+        root = jnp.sqrt(1 + ratio**2)
+        return jnp.minimum((ratio + ratio**2 / (root + 1)) / (ratio + root), 1 - 1e-6), pole
+
+    @staticmethod
+    @jax.jit
+    def centre(pull: Array) -> Array:
+        strength, pole = Ball._squeeze(pull)
+        return pole * strength / (2 - strength)
+
+    @staticmethod
+    @jax.jit
+    def sample(pull: Array, noise: Array) -> Array:
+        strength, pole = Ball._squeeze(pull)
+        points = length_and_direction(noise)[1][..., :-2]
+        cosine = jnp.sum(points * pole, -1, keepdims=True)
+        divisor = 1 - strength * (1 - cosine) / 2
+        height = 1 - (1 - strength) * (1 - cosine) / divisor
+        return height * pole + jnp.sqrt(1 - strength) / divisor * (points - cosine * pole)
+
+    @staticmethod
+    @jax.jit
+    def log_density(pull: Array, moves: Array) -> Array:
+        strength, pole = Ball._squeeze(pull)
+        nearness = jnp.minimum(1 + jnp.sum(moves * pole, -1, keepdims=True), 2) / 2
+        per_axis = jnp.log1p(-strength) / 2 - jnp.log1p(-strength * nearness)
+        return (pull.shape[-1] + 1) * per_axis[..., 0]
