@@ -6,7 +6,7 @@ two laws that lean towards those peaks, and reweighted to the uniform law.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class AdversarialWorstCase(NamedTuple):
 
 class _SoftMaxima(NamedTuple):
     values: Array  # [rows]
-    moves: Array  # [rows, count, width]
+    moves: Any  # [rows, count, width], or None where they are not wanted
     probabilities: Array  # [rows, count]
 
 
@@ -189,7 +189,7 @@ class Adversarial(AmbiguitySet):
 
         def on_chunk(part: MovedLoss, arrays: tuple[Array, Moves]) -> _SoftMaxima:
             found = _sample(part, *arrays, temperature, pairs)
-            return found if with_moves else found._replace(moves=found.moves[:, :0])
+            return found if with_moves else found._replace(moves=None)
 
         found = moved.in_chunks(on_chunk, (row_keys(key, moved.rows), peaks), 1 + 4 * pairs)
         return found._replace(values=moved.nan_if_invalid(found.values))

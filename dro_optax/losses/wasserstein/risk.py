@@ -22,6 +22,7 @@ from dro_optax.losses.wasserstein.moved_loss import (
     is_confirmed,
     make_moved_loss,
     move_row,
+    on_the_score,
     with_second_opinion,
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
@@ -114,22 +115,24 @@ class Wasserstein(AmbiguitySet):
         return move_row(row, noise, radius, self.scale, self.lower, self.upper)
 
     def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
-        moved = self._moved(loss)
+        moved = on_the_score(self._moved(loss))
         return self._value(moved, self._search(moved, jax.random.key(0)))[:2]
 
     def worst_case(self, loss: BatchLoss, key: Array) -> WassersteinWorstCase:
-        moved = self._moved(loss)
+        return self._examine(self._moved(loss))
+
+    def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
+        return self._examine(on_the_score(self._moved(loss))).reliable
+
+    def _examine(self, moved: MovedLoss) -> WassersteinWorstCase:
         found, other = with_second_opinion(lambda key: self._search(moved, key), jax.random.key(0))
         value, info, moves, masses = self._value(moved, found)
         is_stopped = (found.plan.chosen.length > 0.99 * found.reach) & (masses > 0)
         is_stopped &= found.plan.pricing.p > 1  # at p = 1 the extrapolation is what is wanted
         reliable = is_confirmed(moved, value, self._value(moved, other).value, moves, masses)
-        samples = loss.batch.unflatten(moved.points(moves))
+        samples = moved.loss.batch.unflatten(moved.points(moves))
         reliable &= ~moved.rows.any(is_stopped)
         return WassersteinWorstCase(value, info.multiplier, samples, masses, reliable)
-
-    def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
-        return self.worst_case(loss, key).reliable
 
     def _moved(self, loss: BatchLoss) -> MovedLoss:
         return make_moved_loss(loss, NORMS[self.order], "scale", self.scale, self.lower, self.upper)
