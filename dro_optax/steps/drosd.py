@@ -16,6 +16,7 @@ from dro_optax.steps.layout.layout import Layout, check_layout, label_tree
 from dro_optax.steps.layout.paths import flatten_by_path, trained_part
 from dro_optax.steps.norms import Norm, Nuclear
 from dro_optax.steps.rules import running_norm_rule
+from dro_optax.steps.whitening import Kronecker
 
 # `inject_hyperparams` leaves a NumPy scalar alone. A float it would round to zero in float16, and
 # store in an entry that older checkpoints lack.
@@ -25,6 +26,7 @@ _ADAM_EPS = np.float32(1e-8)
 def drosd(
     learning_rate: optax.ScalarOrSchedule,
     *,
+    whitening: Kronecker | None = None,
     radius: Radius = 0.0,
     momentum: optax.ScalarOrSchedule = 0.9,
     nesterov: bool = True,
@@ -50,6 +52,8 @@ def drosd(
 
     Args:
         learning_rate: A number or a schedule.
+        whitening: `Kronecker()` whitens the momentum by the gradients' second moment. That takes
+            fewer steps to the same loss, for about 1.5 more copies of the matrices in the state.
         radius: How much of the momentum's norm to distrust: a number, a schedule or an estimator.
         momentum: The decay of the gradients' average, which Muon calls `beta`: a number or a
             schedule.
@@ -91,6 +95,7 @@ def drosd(
         momentum=momentum,
         nesterov=nesterov,
         norm=norm,
+        whitening=whitening,
         joint=joint,
         momentum_dtype=momentum_dtype,
         learning_rate=learning_rate,

@@ -6,6 +6,7 @@ as `optax.scale_by_learning_rate`. They share these keywords:
 - `momentum`: G is the debiased average of the gradients, with this decay.
 - `nesterov`: G looks one step ahead.
 - `norm`: the norm on gradients, which decides s and O.
+- `whitening`: `Kronecker()` takes s and O in the whitened norm.
 - `layout`: which leaves are matrices. Any other leaf is one column.
 - `joint`: one length for the whole tree, from the sum of its norms.
 """
@@ -23,6 +24,7 @@ from dro_optax.steps.engine.batch_step import Rule, Sizes
 from dro_optax.steps.engine.transformation import Radius, robust_step
 from dro_optax.steps.layout.layout import Layout
 from dro_optax.steps.norms import Norm, Nuclear
+from dro_optax.steps.whitening import Kronecker
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -40,6 +42,7 @@ def scale_by_wasserstein(
     momentum: ArrayLike = 0.0,
     nesterov: bool = False,
     norm: Norm = Nuclear(),
+    whitening: Kronecker | None = None,
     layout: Layout = Layout(),
     joint: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -57,7 +60,13 @@ def scale_by_wasserstein(
     check_scalar("kappa", kappa, above=0)
     rule = Partial(_wasserstein_length, p, kappa)
     return robust_step(
-        rule, momentum=momentum, nesterov=nesterov, norm=norm, layout=layout, joint=joint
+        rule,
+        momentum=momentum,
+        nesterov=nesterov,
+        norm=norm,
+        whitening=whitening,
+        layout=layout,
+        joint=joint,
     )
 
 
@@ -68,6 +77,7 @@ def scale_by_shrinkage(
     momentum: ArrayLike = 0.0,
     nesterov: bool = False,
     norm: Norm = Nuclear(),
+    whitening: Kronecker | None = None,
     layout: Layout = Layout(),
     joint: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -93,6 +103,7 @@ def scale_by_shrinkage(
         momentum=momentum,
         nesterov=nesterov,
         norm=norm,
+        whitening=whitening,
         layout=layout,
         joint=joint,
     )
@@ -107,6 +118,7 @@ def scale_by_running_norm(
     momentum: ArrayLike = 0.0,
     nesterov: bool = False,
     norm: Norm = Nuclear(),
+    whitening: Kronecker | None = None,
     layout: Layout = Layout(),
     joint: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -136,6 +148,7 @@ def scale_by_running_norm(
         momentum=momentum,
         nesterov=nesterov,
         norm=norm,
+        whitening=whitening,
         layout=layout,
         joint=joint,
     )

@@ -12,9 +12,12 @@ from dro_optax._common.arrays import times, widen
 from dro_optax.linalg.arrays import MATRIX_AXES, split_scale
 from dro_optax.linalg.platforms import Platform
 from dro_optax.steps.engine.averages import average_variance, blend, newest_weight
+from dro_optax.steps.engine.second_moments import Tables, observe, roots
 from dro_optax.steps.engine.state import Statistics
+from dro_optax.steps.engine.whitened_norms import RoughlyWhitened, Whitened
 from dro_optax.steps.norms import Norm
 from dro_optax.steps.radius import GradientNoise, Observation, RadiusEstimator
+from dro_optax.steps.whitening import Kronecker
 
 
 class Sizes(NamedTuple):
@@ -35,10 +38,11 @@ class Matrices(NamedTuple):
     values: jax.Array
     average: Any
     statistics: jax.Array
+    tables: Tables | None = None  # Of whitening.
 
     def reshaped(self, reshape: Callable[[jax.Array], jax.Array]) -> "Matrices":
         values, average = jax.tree.map(reshape, (self.values, self.average))
-        return Matrices(values, average, self.statistics)
+        return self._replace(values=values, average=average)
 
 
 class Evidence(NamedTuple):
@@ -48,6 +52,7 @@ class Evidence(NamedTuple):
     has_gradient: jax.Array
     residual: Any  # The gradient less the last momentum, for `GradientNoise`.
     samples: Any  # For `MicrobatchNoise`.
+    gradient: Any  # For whitening.
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +68,8 @@ class Step:
     number: jax.Array
     nesterov: bool = field(metadata={"static": True})
     norm: Norm = field(metadata={"static": True})
+    whitening: Kronecker | None = field(metadata={"static": True})
+    is_rough: bool = field(metadata={"static": True})  # If whitened, one quintic replaces `norm`.
     joint: bool = field(metadata={"static": True})
     noise_scale: ArrayLike = 1.0
     platform: Platform = field(default="cpu", metadata={"static": True})
@@ -72,7 +79,7 @@ class Step:
 
     def advance_momentum(self, matrices: Matrices, samples: Any) -> tuple[Matrices, Evidence]:
         """The matrices to take the direction of, scaled to a largest entry of one."""
-        values, average, packed = matrices
+        values, average, packed, tables = matrices
         gradient = widen(values)
         old = gradient if average is None else average.astype(gradient.dtype)
         ahead = new = blend(old, gradient, self._weight(0, packed.dtype))
@@ -80,24 +87,31 @@ class Step:
             ahead = blend(new, gradient, self._weight(1, packed.dtype))
         scale, ahead = split_scale(ahead)
         residual = gradient - old if isinstance(self.radius, GradientNoise) else None
-        evidence = Evidence(scale, jnp.any(values != 0, MATRIX_AXES), residual, samples)
+        has_gradient = jnp.any(values != 0, MATRIX_AXES)
+        evidence = Evidence(scale, has_gradient, residual, samples, values if tables else None)
         average = None if average is None else new.astype(average.dtype)
-        return Matrices(ahead, average, packed), evidence
+        return Matrices(ahead, average, packed, tables), evidence
 
     def direction_and_norm(self, matrices: Matrices, evidence: Evidence) -> Matrices:
         """Also finds the radius and, unless it is joint, the length."""
         statistics = Statistics.unpack(matrices.statistics)
-        direction, size = self.norm.decompose(matrices.values)
+        norm, tables = self.norm, matrices.tables
+        if self.whitening and tables:
+            order = 2 if self.is_rough else 4
+            tables = observe(self.whitening, tables, evidence.gradient, self.number, order)
+            whitened = roots(tables.rows), roots(tables.columns)
+            norm = RoughlyWhitened(*whitened) if self.is_rough else Whitened(*whitened, norm)
+        direction, size = norm.decompose(matrices.values)
         size = evidence.scale * size
         if isinstance(self.radius, RadiusEstimator):
-            statistics = self._estimate_radius(self.radius, statistics, evidence)
+            statistics = self._estimate_radius(self.radius, norm, statistics, evidence)
         else:
             statistics = statistics._replace(radius=jnp.full_like(size, self.radius))
         # Until `choose_length` sets the length, its field carries the recent norm.
         recent = jnp.where(evidence.has_gradient, jnp.maximum(size, statistics.norm), 0)
         packed = statistics._replace(norm=size, length=recent).pack()
         packed = packed if self.joint else self.choose_length(packed)
-        return Matrices(direction, matrices.average, packed)
+        return Matrices(direction, matrices.average, packed, tables)
 
     def choose_length(self, packed: jax.Array, totals: Sizes | None = None) -> jax.Array:
         """The statistics with their lengths, from their own `Sizes` or from `totals`."""
@@ -119,11 +133,11 @@ class Step:
         return newest_weight(self.momentum, self.momentum_steps + steps_ahead).astype(dtype)
 
     def _estimate_radius(
-        self, estimator: RadiusEstimator, statistics: Statistics, evidence: Evidence
+        self, estimator: RadiusEstimator, norm: Norm, statistics: Statistics, evidence: Evidence
     ) -> Statistics:
         variance = average_variance(self.momentum, jnp.maximum(self.momentum_steps - 1, 1))
         seen = Observation(evidence.residual, variance, evidence.samples, self.number)
-        error, ratio = estimator.error(seen, self.norm, statistics.norm_ratio)
+        error, ratio = estimator.error(seen, norm, statistics.norm_ratio)
         error = times(self.noise_scale, error)
         weight, again = (self._weight(ahead, error.dtype) for ahead in (0, 1))
         share = weight + (1 - weight) * again if self.nesterov else weight

@@ -76,10 +76,11 @@ def _update_stacks(
     step = step.for_platform(platform)
     kinds = defaultdict(list)
     for index, (stack, factor) in enumerate(zip(stacks, factors, strict=True)):
-        kinds[tuple((x.shape, x.dtype) for x in jax.tree.leaves(stack)), factor].append(index)
+        arrays, structure = jax.tree.flatten(stack)
+        kinds[structure, tuple((x.shape, x.dtype) for x in arrays), factor].append(index)
 
     by_index: dict[int, Matrices] = {}
-    for (_, factor), indices in kinds.items():
+    for (*_, factor), indices in kinds.items():
         alike, samples = map(list, zip(*(stacks[index] for index in indices), strict=True))
         by_index.update(zip(indices, _update_alike(step, factor, alike, samples), strict=True))
     results = [by_index[index] for index in range(len(stacks))]

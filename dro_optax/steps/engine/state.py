@@ -46,6 +46,18 @@ class RobustState(NamedTuple):
     statistics: Any  # A tree of packed `Statistics`.
 
 
+class WhitenedState(NamedTuple):
+    """A type of its own, since Orbax would not restore plain state into one with more fields."""
+
+    robust_count: jax.Array
+    gradient_average: Any
+    statistics: Any
+    second_moments: Any  # For each leaf, two tables a matrix: the input side's, then the output's.
+
+
+State = RobustState | WhitenedState
+
+
 class StepInfo(NamedTuple):
     """Trees like the parameters, with a number per matrix, and None where no robust rule runs.
 
@@ -64,8 +76,8 @@ class StepInfo(NamedTuple):
 
 def step_info(opt_state: Any) -> StepInfo:
     """What the last step measured and chose, from anywhere inside an optimizer's state."""
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, RobustState))
-    trees = [node.statistics for node in nodes if isinstance(node, RobustState)]
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
+    trees = [node.statistics for node in nodes if isinstance(node, State)]
     if not trees:
         raise ValueError("opt_state holds no robust step. Pass the state of drosd or a rule.")
     # A step with no matrices holds a bare zero in place of a tree.

@@ -1,5 +1,6 @@
 """The one transformation under every rule: length(‖G‖) times direction(G), matrix by matrix."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -19,13 +20,15 @@ from dro_optax.steps.engine.batch_step import Matrices, Rule, Step
 from dro_optax.steps.engine.leaves import update_leaves
 from dro_optax.steps.engine.options import checked, is_zero, value_at
 from dro_optax.steps.engine.pieces import cut_arrays, cut_leaves, join_leaves
-from dro_optax.steps.engine.state import RobustState, Statistics
+from dro_optax.steps.engine.second_moments import fresh_tables, read_tables
+from dro_optax.steps.engine.state import RobustState, State, Statistics, WhitenedState
 from dro_optax.steps.layout.layout import Layout, check_layout
 from dro_optax.steps.layout.paths import flatten_by_path
 from dro_optax.steps.layout.view import View
-from dro_optax.steps.norms import Norm
+from dro_optax.steps.norms import Norm, Nuclear
 from dro_optax.steps.radius import GradientNoise, MicrobatchNoise, RadiusEstimator
 from dro_optax.steps.samples import matching_samples
+from dro_optax.steps.whitening import Kronecker
 
 Radius: TypeAlias = optax.ScalarOrSchedule | RadiusEstimator
 Views: TypeAlias = tuple[View, ...]
@@ -53,6 +56,7 @@ class RobustStep:
     nesterov: bool
     norm: Norm
     joint: bool
+    whitening: Kronecker | None = None
     momentum_dtype: str | None = None
     learning_rate: optax.ScalarOrSchedule | None = None
     consistent_rms: ArrayLike | None = None
@@ -74,6 +78,8 @@ class RobustStep:
             raise TypeError(
                 f"norm must be a norm such as Nuclear() or Frobenius(), got {self.norm!r}."
             )
+        if not isinstance(self.whitening, Kronecker | None):
+            raise TypeError(f"whitening must be Kronecker(...) or None, got {self.whitening!r}.")
         if not (self.momentum_dtype is None or _names_a_float(self.momentum_dtype)):
             raise TypeError(
                 f"momentum_dtype must be a name such as 'bfloat16', got {self.momentum_dtype!r}."
@@ -84,14 +90,14 @@ class RobustStep:
 
         def update(
             updates: Any, state: Any, params: Any = None, *, sample_grads: Any = None, **_: Any
-        ) -> tuple[Any, RobustState]:
+        ) -> tuple[Any, State]:
             return self._update(read(updates), updates, state, sample_grads)
 
         return optax.GradientTransformationExtraArgs(
             lambda params: self._init(read(params), params), update
         )
 
-    def _init(self, views: Views, params: Any) -> RobustState:
+    def _init(self, views: Views, params: Any) -> State:
         _, leaves, structure = flatten_by_path(params)
         has_average = isinstance(self.radius, GradientNoise) or not is_zero(self.momentum)
 
@@ -100,17 +106,20 @@ class RobustStep:
             is_real = jnp.issubdtype(dtype, jnp.floating)
             return jnp.zeros_like(leaf, (self.momentum_dtype or dtype) if is_real else dtype)
 
-        return RobustState(
-            jnp.zeros([], jnp.int32),
-            jax.tree.map(zeros, params) if has_average else None,
+        def for_each_leaf(fresh: Callable[[Any, View], Any]) -> Any:
             # `optax.tree.map_params` calls this on an empty tree, and would take a tree of
             # statistics for a copy of the parameters.
-            structure.unflatten(map(_fresh_statistics, leaves, views)) if leaves else jnp.zeros([]),
-        )
+            return structure.unflatten(map(fresh, leaves, views)) if leaves else jnp.zeros([])
+
+        average = jax.tree.map(zeros, params) if has_average else None
+        state = RobustState(jnp.zeros([], jnp.int32), average, for_each_leaf(_fresh_statistics))
+        if self.whitening is None:
+            return state
+        return WhitenedState(*state, for_each_leaf(functools.partial(fresh_tables, self.whitening)))
 
     def _update(
-        self, views: Views, updates: Any, state: RobustState, sample_grads: Any
-    ) -> tuple[Any, RobustState]:
+        self, views: Views, updates: Any, state: State, sample_grads: Any
+    ) -> tuple[Any, State]:
         step = self._step_at(state.robust_count)
         if not views:
             return updates, state._replace(robust_count=step.number)
@@ -119,18 +128,23 @@ class RobustStep:
         if isinstance(self.radius, MicrobatchNoise):
             samples = matching_samples(updates, sample_grads, "MicrobatchNoise")
         piece_views = tuple(piece for view in views for piece in view.pieces)
+        tables = read_tables(self.whitening, piece_views, state)
+        cut = zip(cut_leaves(views, leaves), tables, strict=True)
         pieces = update_leaves(
             piece_views,
             tuple(map(self._shape_factor, piece_views)),
             step,
-            cut_leaves(views, leaves),
+            [piece._replace(tables=own) for piece, own in cut],
             cut_arrays(views, samples),
         )
-        values, averages, statistics = zip(*join_leaves(views, pieces, leaves), strict=True)
-        return _refill(updates, values), RobustState(
-            step.number,
-            _refill(state.gradient_average, averages),
-            _refill(state.statistics, statistics),
+        if isinstance(state, WhitenedState):
+            kept = [piece.tables.input_and_output for piece in pieces if piece.tables]
+            state = state._replace(second_moments=_refill(state.second_moments, kept))
+        values, averages, statistics, _ = zip(*join_leaves(views, pieces, leaves), strict=True)
+        return _refill(updates, values), state._replace(
+            robust_count=step.number,
+            gradient_average=_refill(state.gradient_average, averages),
+            statistics=_refill(state.statistics, statistics),
         )
 
     @promoting
@@ -147,6 +161,8 @@ class RobustStep:
             number=number,
             nesterov=self.nesterov,
             norm=self.norm,
+            whitening=self.whitening,
+            is_rough=self.norm == Nuclear(),
             joint=self.joint,
         )
 
@@ -165,7 +181,7 @@ def _fresh_statistics(leaf: ArrayLike, view: View) -> jax.Array:
     return jnp.zeros((*view.grid, len(Statistics._fields)), real_dtype(jnp.result_type(leaf)))
 
 
-def _gather(views: Views, updates: Any, state: RobustState) -> list[Matrices]:
+def _gather(views: Views, updates: Any, state: State) -> list[Matrices]:
     gradients = list(map(as_inexact, jax.tree.leaves(updates)))
     refuse_slices(gradients)
     averages, statistics = map(jax.tree.leaves, (state.gradient_average, state.statistics))
