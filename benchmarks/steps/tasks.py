@@ -1,7 +1,8 @@
-"""Three small training tasks on real data, and one compiled loop that trains any of them."""
+"""Small training tasks on real data, and one compiled loop that trains any of them."""
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -46,6 +47,24 @@ class Transformer(nn.Module):
         return nn.Dense(self.alphabet, name="head")(nn.RMSNorm()(x)).reshape(batch, length, -1)
 
 
+class GatedConvolutions(nn.Module):
+    """A language model with no attention: each layer gates a mix of the last few characters."""
+
+    width: int = 64
+    layers: int = 3
+    reach: int = 4
+    alphabet: int = 128
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(self.alphabet, self.width)(tokens)
+        for _ in range(self.layers):
+            h = jnp.pad(nn.LayerNorm()(x), [(0, 0), (self.reach - 1, 0), (0, 0)])
+            h = jnp.concatenate([h[:, at : at + x.shape[1]] for at in range(self.reach)], -1)
+            x += dense(self.width)(nn.silu(dense(self.width)(h)) * dense(self.width)(h))
+        return nn.Dense(self.alphabet, name="head")(nn.LayerNorm()(x))
+
+
 class Perceptron(nn.Module):
     width: int = 64
 
@@ -76,13 +95,24 @@ class Task(NamedTuple):
     spoil: Callable | None = None  # (key, gradient) -> what the optimizer sees
 
 
-@functools.cache
-def text(context: int = 32):
+def split_passages(characters, context=32):
     """Non-overlapping passages, of which 512 random ones are held out."""
-    characters = bible_characters()
     passages = characters[: len(characters) // (context + 1) * (context + 1)]
     passages = np.random.default_rng(0).permutation(passages.reshape(-1, context + 1))
     return tuple((part[:, :-1], part[:, 1:]) for part in (passages[512:], passages[:512]))
+
+
+@functools.cache
+def text():
+    return split_passages(bible_characters())
+
+
+@functools.cache
+def quotations():
+    """The ASCII characters of Debian's `fortunes` package."""
+    files = sorted(Path("/usr/share/games/fortunes").glob("*.u8"))
+    codes = np.concatenate([np.fromfile(file, np.uint8) for file in files])
+    return split_passages(codes[codes < 128].astype(np.int32))
 
 
 @functools.cache
@@ -100,6 +130,8 @@ TEXT_TASKS = {
     "width 96, batch 32": Task(Transformer(96), text, 32, 500),
     "width 48, 2,000 steps": Task(Transformer(48), text, 32, 2000),
 }
+# Nothing is tuned on this task, and it played no part in choosing the form of whitening.
+HELD_OUT_TASKS = {"gated convolutions": Task(GatedConvolutions(), quotations, 48, 500)}
 IMAGE_TASKS = {
     "MLP, batch 32": Task(Perceptron(), clothes, 32, 1000),
     "MLP, batch 512": Task(Perceptron(), clothes, 512, 300),

@@ -12,10 +12,17 @@ import optax
 import dro_optax as dro
 from benchmarks.steps.soap import soap
 from benchmarks.steps.speed import muon
-from benchmarks.steps.tasks import HARD_TASKS, IMAGE_TASKS, SPLIT_TASKS, TEXT_TASKS, trainer
+from benchmarks.steps.tasks import (
+    HARD_TASKS,
+    HELD_OUT_TASKS,
+    IMAGE_TASKS,
+    SPLIT_TASKS,
+    TEXT_TASKS,
+    trainer,
+)
 
 FOLDER = Path("build/training")
-TASKS = TEXT_TASKS | IMAGE_TASKS | HARD_TASKS | SPLIT_TASKS
+TASKS = TEXT_TASKS | HELD_OUT_TASKS | IMAGE_TASKS | HARD_TASKS | SPLIT_TASKS
 TUNING_SEED = 0
 FINAL_SEEDS = (3, 4, 5)
 # A sweep that gains less than this share of the loss is the last. Seeds differ by more.
@@ -78,6 +85,7 @@ OPTIMIZERS = {
     "Muon": on_hidden_matrices(lambda rate, b1, decay: muon(rate, beta=b1, weight_decay=decay)),
     "SOAP": on_hidden_matrices(soap),
     "drosd": drosd(),
+    "whitened": drosd(whitening=dro.Kronecker()),
     "drosd, GradientNoise": drosd(radius=dro.GradientNoise()),
     "wasserstein": rule(dro.scale_by_wasserstein),
     "shrinkage, GradientNoise": rule(dro.scale_by_shrinkage, dro.GradientNoise(), 0.5),
@@ -139,6 +147,8 @@ runs = functools.lru_cache(maxsize=4)(Runs)  # Each holds a compiled program.
 
 def tuned(task_name: str, optimizer: str) -> Setting:
     """The search's result. Muon starts from a guess, and every other optimizer from Muon's best."""
+    if task_name in HELD_OUT_TASKS:
+        return tuned("width 48, batch 32", optimizer)
     if optimizer == "Muon":
         start = MUON_STARTS.get(task_name, Setting(-1, -2, 0, 0))
     else:
