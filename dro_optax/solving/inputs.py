@@ -91,7 +91,8 @@ def clean_data(x: PyTree, y: PyTree, groups: Any, weights: ArrayLike | None) -> 
     if weights.shape != (size,):
         raise ValueError(f"weights must have shape {(size,)}, got {weights.shape}.")
     check_number("weights", weights, at_least=0, below=np.inf)
-    check_number("the sum of the weights", weights.sum(), above=0)
+    if not weights.any():
+        raise ValueError("The sum of the weights is zero, so no row counts.")
     _check_finite("x", data.x, getattr(x, "columns", None))
     _check_finite("y", data.y, getattr(y, "columns", None))
     # Whole numbers such as timestamps must not pass through JAX's 32-bit integers.

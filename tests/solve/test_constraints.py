@@ -76,7 +76,7 @@ def test_a_robust_cvar_constraint_made_with_risk(is_projected):
 
 
 def order_stock(event):
-    """The least stock that runs out on at most 10% of days, however they are reweighted a little."""
+    """The least stock that runs out on at most 10% of days, even if they are reweighted."""
     demand = 100 + 20 * stats.norm.ppf((np.arange(400) + 0.5) / 400)
 
     def chance(stock):
@@ -122,7 +122,11 @@ def test_repeated_equalities_and_a_ball_whose_gradient_is_zero_at_the_start():
     best = cp.Problem(cp.Minimize(cp.mean(-RETURNS @ w)), limits).solve()
     assert solution.converged
     assert_allclose(solution.value, best, rtol=1e-5)
-    assert_allclose(sum(solution.shadow_prices[1:]), limits[1].dual_value, atol=1e-3 * limits[0].dual_value.item())
+    assert_allclose(
+        sum(solution.shadow_prices[1:]),
+        limits[1].dual_value,
+        atol=1e-3 * limits[0].dual_value.item(),
+    )
 
 
 def test_a_conflict_is_named_without_its_bystanders():

@@ -130,6 +130,23 @@ def test_a_perfect_fit_converges(loss):
     assert_allclose(solution.params, [0.3, -1, 7], rtol=1e-5)
 
 
+@pytest.mark.parametrize("separable_rows", [5, 80])
+def test_a_separable_class_converges_to_the_infimum(separable_rows):
+    def loss(theta, x, y):
+        return jax.nn.softplus(-y * (x @ theta))
+
+    labels = np.where(np.arange(80) % 3, 1, -1)
+    x = np.c_[np.ones(80), labels * (np.arange(80) < separable_rows)]
+    solution = average(loss, np.zeros(2), x, labels)
+    assert solution.converged
+    assert_allclose(solution.value, (1 - separable_rows / 80) * np.log(3 / 2 ** (2 / 3)), atol=1e-6)
+
+
+def test_losses_that_vanish_on_the_way_down_do_not_end_the_search():
+    solution = average(lambda w, z: jnp.maximum(z * w, jnp.maximum(0.1 * w, -1)), 1.0, [1.0])
+    assert_allclose(solution.value, -1)
+
+
 def test_steps_that_run_out_are_not_convergence():
     solution = average(
         absolute_loss, np.zeros(3), np.c_[YEARS, NOISE[:, 0], np.ones(80)], Y, steps=2
@@ -173,7 +190,11 @@ def test_a_linear_loss_ends_in_a_corner_of_the_set():
 
 
 def test_a_kinked_loss_under_a_bisection():
-    returns, w, threshold = asset_returns(np.random.default_rng(0), 40, 5), cp.Variable(5), cp.Variable()
+    returns, w, threshold = (
+        asset_returns(np.random.default_rng(0), 40, 5),
+        cp.Variable(5),
+        cp.Variable(),
+    )
     value = cp.mean(-returns @ w + 10 * (threshold + cp.pos(-returns @ w - threshold) / 0.2))
     best = cp.Problem(cp.Minimize(value), [cp.sum(w) == 1, w >= 0.05, w <= 0.4]).solve()
 
@@ -232,9 +253,9 @@ def test_minibatches_respect_a_row_with_half_the_weight():
 
 
 def test_minibatches_reach_the_whole_populations_cvar():
-    x, tail = np.arange(2000) % 100 == 0, dro.CVaR(tail=0.02)
+    x, tail = np.arange(2000) % 10 == 0, dro.CVaR(tail=0.2)
     optimizer = optax.sgd(optax.cosine_decay_schedule(0.01, 4000))
-    solution = centre(x, optimizer, 0, tail, batch_size=16, steps=4000)
+    solution = centre(x, optimizer, 0, tail, batch_size=4, steps=4000)
     assert_allclose(solution.value, 0.25, rtol=0.01)
 
 

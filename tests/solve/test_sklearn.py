@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import linear_model, svm
+from sklearn.base import is_classifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -21,12 +22,13 @@ Y = X @ [1.0, -2.0, 0.5] + 3 + RNG.normal(size=60)
 PLAIN = {"ambiguity": dro.SampleAverage()}
 
 
-def expected_failures(_):
-    return {
-        "check_sample_weight_equivalence_on_dense_data": (
-            "It has more features than rows, so many fits are optimal, and it compares two."
-        )
-    }
+def expected_failures(estimator):
+    reason = "Its classes are separable, so no fit is optimal, and it compares two to 1e-7."
+    return (
+        {"check_sample_weight_equivalence_on_dense_data": reason}
+        if is_classifier(estimator)
+        else {}
+    )
 
 
 # The checks bring dozens of shapes, and the sample average compiles fastest.

@@ -55,13 +55,13 @@ def diagonal_metric(gradients: np.ndarray) -> Metric:
 def dense_metric(gradients: np.ndarray, rounding: float) -> Metric:
     """Also undoes correlation. Columns that agree to within `rounding` count as the same."""
     spreads, (rows, count) = _spreads(gradients), gradients.shape
-    scaled = np.nan_to_num(gradients, posinf=0, neginf=0) / spreads
+    scaled = gradients / spreads
     _, stretches, axes = linalg.svd(scaled, full_matrices=rows < count)
     stretches = np.pad(stretches, (0, count - len(stretches)))
     return Metric(spreads, axes, np.where(stretches > rounding, stretches, 1))
 
 
 def _spreads(gradients: np.ndarray) -> np.ndarray:
-    spreads = np.linalg.norm(np.nan_to_num(gradients, posinf=0, neginf=0), axis=0)
+    spreads = np.linalg.norm(gradients, axis=0)
     is_seen = (spreads > 0) & (spreads < np.inf)
     return np.where(is_seen, spreads, np.median(spreads[is_seen]) if is_seen.any() else 1)

@@ -32,6 +32,8 @@ _MANY_STEPS = 2000  # after which another attempt is not worth a tighter bound
 _PATIENCE = 10
 _MOST_FOR_WHITENED_PROJECTION = 100  # parameters; each call solves a problem in all the faces
 _JITTER = 1e-3
+_ZERO, _ABOVE_NOISE = 1e-13, 1e4
+_MEMORY_OF_START = 0.01
 _NUMBERS_IN_CUTS = 2**23
 
 
@@ -60,7 +62,6 @@ class Scale(NamedTuple):
     diagonal: Metric
     gradients: np.ndarray  # of the rows, from which both come
     reach: float  # the size of the losses, and so the length of a long move
-    negligible: float  # a change of value that rounding could make
 
 
 class _InfiniteEverywhereError(Exception):
@@ -80,6 +81,7 @@ class Search:
         self.history: list[float] = []
         self._latest_values: deque[float] = deque(maxlen=20)
         self._aim = max(_AIM, problem.resolution**0.5)
+        self._first: Sensitivity | None = None
         self._random = np.random.default_rng(0)
 
     def run(self) -> Outcome:
@@ -115,7 +117,7 @@ class Search:
                 break
             scale = self.measure(best)
             size = max(abs(best.value), 0.01 * scale.reach)
-            excess = (self.gap(best, scale, self._aim * size).bound - scale.negligible) / size
+            excess = self.gap(best, scale, self._aim * size).bound / size
             idle = 0 if gain > max(0.1 * self._aim, 1e-4) * size else idle + 1
             is_out_of_steps = len(self.history) > self.max_steps
             is_last = is_out_of_steps or idle == 3 or attempt == _ATTEMPTS - 1
@@ -157,16 +159,28 @@ class Search:
     def measure(self, point: Point) -> Scale:
         problem = self.problem
         gradients, size = problem.sensitivity(point.position)
+        gradients = np.nan_to_num(gradients, posinf=0, neginf=0)
+        reach = np.nan_to_num([abs(point.value), size], posinf=0).max()
+        noise = problem.rounding * np.linalg.norm(gradients, axis=0) @ np.abs(point.position)
+        # Losses that have vanished, as in a perfect fit, have no size of their own.
+        floor = max(self._zero(), min(_ABOVE_NOISE * noise, 1e-6 * abs(self.history[0])))
+        has_vanished = reach <= floor
+        reach = (_ABOVE_NOISE * floor if has_vanished else reach) or 1.0
+        if self._first is None:
+            self._first = Sensitivity(gradients, reach)
+        else:
+            # Rows that are fitted for good, as in a separable class, no longer show any scale.
+            share = _MEMORY_OF_START * (1 if has_vanished else min(reach / self._first.size, 1))
+            gradients = np.vstack([gradients, share * self._first.gradients])
         diagonal = diagonal_metric(gradients)
         metric = dense_metric(gradients, problem.data_rounding) if self.is_dense else diagonal
-        reach = np.nan_to_num([abs(point.value), size], posinf=0).max() or 1.0
-        # The second term ends the chase after an optimum of exactly zero.
-        spreads = np.linalg.norm(np.nan_to_num(gradients, posinf=0, neginf=0), axis=0)
-        negligible = 10 * problem.rounding * (spreads @ np.abs(point.position)) + self._zero()
-        return Scale(metric, diagonal, gradients, reach, negligible)
+        return Scale(metric, diagonal, gradients, reach)
 
     def _zero(self) -> float:
-        return self.problem.rounding * np.fmin(abs(self.history[0]), 1)
+        """A value that ends the chase after an optimum of exactly zero."""
+        if self.problem.least > -np.inf:
+            return 0.0
+        return max(_ZERO, 0.1 * self.problem.rounding) * np.fmin(abs(self.history[0]), 1)
 
     def improve(self, point: Point, scale: Scale, attempt: int) -> Point:
         inverse = self.first_inverse(point, scale, attempt, has_ridge=attempt % 2 == 1)
@@ -203,9 +217,12 @@ class Search:
         return self._probe(point, scale.metric.damped(_JITTER), _JITTER * scale.reach)
 
     def _probe(self, point: Point, metric: Metric, length: float) -> Point:
-        direction = self._random.standard_normal(len(point.position))
-        move = metric.move(length * direction / np.linalg.norm(direction))
-        return self.evaluate(self._projection_for(metric).apply(point.position + move))
+        position = point.position + self._random_move(metric, length)
+        return self.evaluate(self._projection_for(metric).apply(position))
+
+    def _random_move(self, metric: Metric, length: float) -> np.ndarray:
+        direction = self._random.standard_normal(len(metric.spreads))
+        return metric.move(length * direction / np.linalg.norm(direction))
 
     def _projection_for(self, metric: Metric) -> Projection:
         """Onto the point of the set that is nearest in this metric, where that is affordable."""
@@ -223,6 +240,9 @@ class Search:
         else:
             projection = self._projection_for(metric)
             penalised = functools.partial(self._penalised, projection, metric)
+            # On the boundary the penalty has a kink, where no direction need lead downhill.
+            offset = self._random_move(metric, resolution**0.5 * inverse.scale)
+            point = penalised(point.position + offset)
             steps = bfgs_steps(penalised, point, inverse)
         if self._follows_faces(attempt) and self.is_dense:  # under raw columns it can crawl
             steps = itertools.islice(steps, 100 + 2 * len(point.position))
@@ -237,7 +257,7 @@ class Search:
             least = resolution * np.fmin(abs(point.value), abs(self.history[0] - point.value))
             is_flat = len(promises) == promises.maxlen and sum(promises) <= least
             is_stuck = len(lowest) > patience and lowest[-patience - 1] <= lowest[-1] + least
-            is_least = point.value <= self.problem.least or 0 < point.value < 0.1 * self._zero()
+            is_least = point.value <= self.problem.least or 0 <= point.value < self._zero()
             if is_flat or is_stuck or is_least or point.has_run_off:
                 break
         if projection is NO_PROJECTION:
