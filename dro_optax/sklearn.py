@@ -122,6 +122,7 @@ class _RobustLinearModel(BaseEstimator):
                 groups=data.groups,
                 weights=data.weights,
                 linear=_coefficients,
+                audit=False,
                 progress=False,
             )
         if not np.isfinite(risk := float(solution.value)):

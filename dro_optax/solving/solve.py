@@ -37,6 +37,7 @@ class Solution(NamedTuple):
         message: why the run stopped, what to try, and which constraints conflict.
         status: the same, as a `Status`.
         reliable: False if the set's own diagnostics find the value biased, or it is not finite.
+            None if `audit` was off.
         violation: the most by which any constraint is missed, in its own units.
         shadow_prices: for each constraint, an array like its result: how fast the value falls as
             the bound that binds is loosened or, for an equality, raised.
@@ -51,16 +52,16 @@ class Solution(NamedTuple):
     history: np.ndarray
     message: str
     status: Status
-    reliable: bool
+    reliable: bool | None
     violation: float
     shadow_prices: tuple[np.ndarray, ...]
     conflicts: tuple[int, ...]
 
 
-def report(task: Task, fit: Fit) -> Solution:
+def report(task: Task, fit: Fit, is_audited: bool = True) -> Solution:
     """Evaluates a fit afresh, and warns the caller's caller if it did not converge."""
     task.check_projection_near(fit)
-    value, error, multiplier, status, is_reliable = task.estimate(fit, is_audited=True)
+    value, error, multiplier, status, is_reliable = task.estimate(fit, is_audited=is_audited)
     params = (task.shape.unflatten if fit.needs_double else task.to_params)(fit.position)
     message, violation, prices, conflicts = status.value, 0.0, (), ()
     if constraints := task.constraints:
@@ -84,7 +85,7 @@ def report(task: Task, fit: Fit) -> Solution:
         history=np.array(fit.history),
         message=message,
         status=status,
-        reliable=is_reliable,
+        reliable=is_reliable if is_audited else None,
         violation=float(violation),
         shadow_prices=prices,
         conflicts=conflicts,
@@ -112,6 +113,7 @@ def solve(
     batch_size: int = 256,
     steps: int | None = None,
     chunk_size: int | None = None,
+    audit: bool = True,
     progress: bool = True,
 ) -> Solution:
     """Minimises sup over Q in an ambiguity set of E_Q loss(params), subject to constraints.
@@ -142,6 +144,8 @@ def solve(
         steps: the most quasi-Newton steps, or the exact number for an `optimizer`. By default
             either runs until it has converged.
         chunk_size: the most points that `loss_fn` sees at once, but at least one row's samples.
+        audit: whether to run the diagnostics behind `reliable`. For a set that moves rows, they
+            take about as long to compile as the fit does.
         progress: whether a run of more than five seconds reports to stderr.
 
     Returns:
@@ -163,4 +167,4 @@ def solve(
     )  # fmt: skip
     with progress_line("solve", "evaluations", progress) as show:
         fit = task.fit(task.prepare(ambiguity), task.data, show)
-    return report(task, fit)
+    return report(task, fit, audit)
