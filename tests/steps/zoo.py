@@ -128,7 +128,7 @@ MODELS = {
         depthwise_conv2_d/w                  3,3,1,12  iiio
         batch_norm/{scale,offset}            1,1,1,12
         embed/embeddings                     30,12
-        bias/b                               4,12
+        {bias,linear_1}/b                    4,12
         gru/{w_i,w_h}                        12,36     io
         gru/b                                36
         __layer_stack_no_per_layer/linear/w  2,12,20   sio
@@ -272,8 +272,9 @@ MODELS_WITH_RULES = {
     "a scanned convolution": "conv/kernel 3,3,3,4,12 siiio",
     "a scanned 1-D convolution": "conv/kernel 2,4,3,12 siio",
     "a scanned 1-D convolution as long as its window": "ScanConv_0/kernel 3,3,4,12 siio",
-    "layers and experts": "mlp/wi/kernel 2,2,12,20 ssio",
+    "layers and experts": "wi/kernel 2,2,12,20 ssio\nffn/up/kernel 2,2,12,20 ssio",
     "a bias that fits twice": "a/kernel 4,4,3 ioo\na/bias 4,3",
+    "a general layer": "DenseGeneral_0/kernel 2,2,4,3 iioo",
     "a filter bank": "w1 3,3,4,12 iiio",
     "a list of arrays": "0 4,3,12 iio\n1 12",
     "a stacked vector": "w1 2,12,20 sio\nmix 2,12\nembed 30,12",

@@ -3,7 +3,7 @@
 import re
 
 from dro_optax.steps.layout.attention import is_attention
-from dro_optax.steps.layout.kernels import forms_that_fit, has_usual_window
+from dro_optax.steps.layout.forms import forms_that_fit, has_usual_window
 from dro_optax.steps.layout.roles import is_embedding
 from dro_optax.steps.layout.tree import Parameter, Tree
 

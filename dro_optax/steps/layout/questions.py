@@ -21,20 +21,20 @@ def explain(reader: Reader, readings: dict[str, Readings]) -> str:
         )
     options = _likely_options(reader, doubtful, readings)
     settled = replace(reader, **options).read()
-    rest = [p for p in doubtful if len(settled[p.path]) > 1]
-    if len(rest) < len(doubtful):
-        lines.append(_offer(reader, options, next(p for p in doubtful if p not in rest)))
-        if not rest and "scan_axis" not in options:
-            return "\n".join(lines)
+    answered = [p for p in doubtful if len(settled[p.path]) == 1]
+    if answered:
+        lines.append(_offer(reader, options, answered[0]))
+    if answered == doubtful and options.get("scan_axis") != 0:
+        return "\n".join(lines)  # Only on axis 0 could the agreement be of convolutions' windows.
     lines.append(
-        f"{'Otherwise, for' if not rest else 'For'} each parameter below, add the rule that fits "
+        f"{'Otherwise, for' if answered else 'For'} each parameter below, add the rule that fits "
         "to the layout's rules. A * in a rule matches many paths."
     )
-    for p in rest or doubtful:
-        choices = (settled if len(rest) in range(1, len(doubtful)) else readings)[p.path]
+    scanned = replace(reader, scan_axis=1).read()
+    for p in doubtful:
+        choices = dict(readings[p.path])
         if p.rank > 2 and reader.scan_axis is None and likely_axis(p, reader.tree) == 1:
-            scanned = replace(reader, scan_axis=1).read()[p.path] if len(doubtful) == 1 else {}
-            choices = choices | {f"{k}, scanned on axis 1": v for k, v in scanned.items()}
+            choices |= {f"{k}, scanned on axis 1": v for k, v in scanned[p.path].items()}
         rule = json.dumps(rule_for(p, reader.tree), ensure_ascii=False)
         lines.append(f"  {p.path}, of shape {p.shape}:")
         lines += [f"    {rule}: {axes},  # {meaning}" for meaning, axes in choices.items()]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dro_optax.steps.layout.kernels import Readings, forms_that_fit, read_kernel
+from dro_optax.steps.layout.forms import forms_that_fit
+from dro_optax.steps.layout.kernels import Readings, read_kernel
 from dro_optax.steps.layout.orientation import output_first
 from dro_optax.steps.layout.roles import is_hidden_matrix
 from dro_optax.steps.layout.scans import ROUTER, find_scans

@@ -11,6 +11,7 @@ _VECTOR = re.compile(
     r"|(.*_)?bias_.*|weight_g|a_log|(moving|running)_(mean|var|variance)"
 )
 _VECTOR_OF_A_LAYER = re.compile(r"alpha|beta")  # On their own, these are a model's coefficients.
+_HAIKU_LAYER = re.compile(r"bias|linear|.*conv.*")
 _NORM = re.compile(r".*norms?|.*normalization|(.*_)?(ln|bn|gn)(_f)?")
 _EMBEDDING = re.compile(
     r".*embed.*|(.*_)?(emb|wte|wpe|cls|tok(ens?)?|pos|positions?|codebook|attention_bias)"
@@ -42,11 +43,11 @@ def is_norm(p: Parameter) -> bool:
 
 
 def is_bias(p: Parameter, tree: Tree) -> bool:
-    if "bias" in p.name.split("_") or (p.module, p.name) == ("bias", "b"):
+    if "bias" in p.name.split("_") or (p.name == "b" and _HAIKU_LAYER.fullmatch(p.module)):
         return True
     if not p.name.startswith("b"):
         return False
-    # A "b" could be anybody's name, so it needs a "w" beside it, with more axes.
+    # Elsewhere a "b" could be any array, so it needs a "w" beside it, with more axes.
     weights = (tree.sibling(p, letter + p.parts[-1][1:]) for letter in "wW")
     rank = sum(size > 1 for size in p.sizes)
     return any(w and (w.shape is None or w.rank > rank) for w in weights)
