@@ -112,6 +112,18 @@ def test_a_new_split_asks_for_migration_and_then_runs():
     chex.assert_trees_all_close(updates, run(new, grads, grads)[0], atol=1e-6)
 
 
+def test_whitening_can_be_switched_on_and_off(saved):
+    plain, params = RUNS["drosd"]
+    whitened = dro.drosd(0.02, whitening=dro.Kronecker())
+    state = dro.migrate_state(saved["drosd"], whitened.init(params))
+    expected = dro.migrate_state(saved["drosd"], plain.init(params))
+    chex.assert_trees_all_equal(dro.migrate_state(state, plain.init(params)), expected)
+    grads = gradient(params, STEPS)
+    update = jax.jit(whitened.update)(grads, state)[0]["dense"]["kernel"]
+    assert np.vdot(update, momentum(params, STEPS + 1)["dense"]["kernel"]) < 0
+    assert 0.2 < np.linalg.norm(update) / (0.02 * np.sqrt(6)) < 1.1  # Of a full step.
+
+
 def test_the_first_matrix_of_a_step_that_had_none():
     params = RUNS["unchanged"][1]
     _, state = run(dro.drosd(0.02, layout=dro.Layout({"kernel": None})), gradient(params, 0))

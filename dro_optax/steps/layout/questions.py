@@ -24,8 +24,9 @@ def explain(reader: Reader, readings: dict[str, Readings]) -> str:
     answered = [p for p in doubtful if len(settled[p.path]) == 1]
     if answered:
         lines.append(_offer(reader, options, answered[0]))
+    # On axis 0 the kernels may only agree on a convolution's window, so the rules are listed too.
     if answered == doubtful and options.get("scan_axis") != 0:
-        return "\n".join(lines)  # Only on axis 0 could the agreement be of convolutions' windows.
+        return "\n".join([*lines, "If not, give each a MatrixAxes in the layout's rules."])
     lines.append(
         f"{'Otherwise, for' if answered else 'For'} each parameter below, add the rule that fits "
         "to the layout's rules. A * in a rule matches many paths."
