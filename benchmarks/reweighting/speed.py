@@ -19,6 +19,7 @@ import dro_optax as dro
 from benchmarks.timing import compiled_call, describe_machine, median_seconds, print_table
 
 BATCH, WIDTHS, NUM_GROUPS = 256, (784, 256, 256, 10), 4
+LOOPED = 200
 SETS = {
     "mean": dro.SampleAverage(),
     "KL": dro.KL(radius=0.5),
@@ -73,6 +74,19 @@ def ours(name, size, is_online):
     return compiled_call(function, *map(jnp.asarray, squared_errors(size)), state)
 
 
+def in_a_loop(name, is_online):
+    """Many batches in one call, to leave out the dispatch that a compiled step pays only once."""
+    reduce, state = objective(name, is_online)
+    gradient = jax.value_and_grad(lambda errors, *rest: reduce(errors**2, *rest), has_aux=True)
+
+    def step(state, batch):
+        (value, state), slopes = gradient(*batch, state)
+        return state, (value, slopes)
+
+    batches = [jnp.reshape(each, (LOOPED, BATCH)) for each in squared_errors(LOOPED * BATCH)]
+    return compiled_call(functools.partial(jax.lax.scan, step), state, batches)[0]
+
+
 def peers(name, size):
     """The gradient of `dro`'s criterion for networks. Its group DRO is an online form."""
     errors, ids = map(torch.tensor, squared_errors(size))
@@ -103,6 +117,18 @@ def step_rows():
         yield name, *(f"{times[name, is_online] / plain - 1:+.0%}" for is_online in (False, True))
 
 
+def looped_rows():
+    for name, is_online in [
+        ("CVaR", False),
+        ("chi-square", False),
+        ("groups", False),
+        ("groups", True),
+    ]:
+        times = median_seconds({"ours": in_a_loop(name, is_online), "peer": peers(name, BATCH)})
+        each, peer = 1e6 * times["ours"] / LOOPED, 1e6 * times["peer"]
+        yield name + ", online" * is_online, f"{each:.1f}", f"{peer:.0f}", f"{peer / each:.1f}"
+
+
 def loss_rows():
     cases = [*((name, False) for name in SETS), ("groups", True)]
     for (name, is_online), size in itertools.product(cases, (BATCH, 10**5, 10**6)):
@@ -129,4 +155,5 @@ def loss_rows():
 if __name__ == "__main__":
     print(describe_machine())
     print_table(["Added to a step", "Exact", "Online"], step_rows())
+    print_table(["In compiled code", "µs", "`dro`, µs", "Ratio"], looped_rows())
     print_table(["Loss", "Losses", "ms", "`dro`, ms", "Ratio", "Compile, s", "MB"], loss_rows())
