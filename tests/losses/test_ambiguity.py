@@ -149,6 +149,13 @@ def test_options_follow_the_structure_and_the_labels_of_x(x, options):
     assert_allclose(dro.risk(loss, x, ambiguity=ball, key=KEY)[0], plain, atol=1e-6)
 
 
+def test_labels_survive_a_trip_through_jit():
+    kernel = dro.Gaussian(1.0, scale=pd.Series({"pay": 0.0, "age": 1.0}))
+    ball = dro.Sinkhorn(kernel, multiplier=1.0, estimator=dro.MonteCarlo(4))
+    pay = jax.jit(lambda ball: dro.risk(lambda z: z[:, 1], FRAME, ambiguity=ball, key=KEY)[0])
+    assert_allclose(pay(ball), X[:, 1].mean(), atol=1e-6)
+
+
 def test_labels_that_miss_the_columns_are_named():
     with pytest.raises(ValueError, match=r"lower and the columns of x differ in \['pay', 'wage'\]"):
         dro.wasserstein_risk(jnp.sin, FRAME, radius=1, lower={"age": -9, "wage": -9})

@@ -1,6 +1,7 @@
 """Bounds and widths given per feature."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,17 @@ from dro_optax._common.arrays import PyTree
 from dro_optax.losses.batch.inputs import is_table, join_lists
 
 
-class PackedList(NamedTuple):
-    """A list of numbers as one array. It may stand for the features, or for the parts of a row."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedList:
+    """A list or a Series as one array, which can be traced and still be matched to x."""
 
     values: Any
+    labels: tuple[Any, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+def _is_series(node: Any) -> bool:
+    return hasattr(node, "loc") and node.ndim == 1
 
 
 def _is_packed(node: Any) -> bool:
@@ -22,9 +30,11 @@ def _is_packed(node: Any) -> bool:
 
 
 def pack_lists(value: PyTree) -> PyTree:
-    """`join_lists`, without forgetting which arrays were lists."""
+    """`join_lists`, without forgetting which arrays were lists, or their labels."""
 
     def pack(node: Any) -> Any:
+        if _is_series(node):
+            return PackedList(join_lists(node), tuple(node.index))
         return PackedList(join_lists(node)) if is_table(node) else join_lists(node)
 
     return jax.tree.map(pack, value, is_leaf=is_table)
@@ -35,14 +45,9 @@ def per_feature(name: str, value: PyTree, row: PyTree) -> Array:
 
     def spread(part: Any, subtree: PyTree) -> PyTree:
         values = jnp.asarray(part.values if _is_packed(part) else part)
-        if (
-            _is_packed(part)
-            and isinstance(subtree, list | tuple)
-            and values.shape[:1] == (len(subtree),)
-        ):
-            return [
-                spread(PackedList(each), child) for each, child in zip(values, subtree, strict=True)
-            ]
+        is_list = _is_packed(part) and part.labels is None
+        if is_list and isinstance(subtree, list | tuple) and values.shape[:1] == (len(subtree),):
+            return list(map(spread, map(PackedList, values), subtree))
         return jax.tree.map(lambda x: jnp.broadcast_to(values.astype(x.dtype), x.shape), subtree)
 
     try:
@@ -54,25 +59,29 @@ def per_feature(name: str, value: PyTree, row: PyTree) -> Array:
 
 def in_column_order(name: str, value: Any, x: PyTree) -> Any:
     """An option that is labelled by column, in the order of the frame `x`. Others stay as is."""
-    is_series = hasattr(value, "loc") and value.ndim == 1
-    if isinstance(x, dict) and is_series and set(value.index) == set(x):
-        return dict(value)
     if type(value) is type(x) and type(x) in (dict, list, tuple) and len(value) == len(x):
         keys = value.keys() & x.keys() if isinstance(x, dict) else range(len(x))
         parts = {key: in_column_order(name, value[key], x[key]) for key in keys}
-        if any(part is not value[key] for key, part in parts.items()):
-            return value | parts if isinstance(x, dict) else type(x)(parts.values())
-    if not hasattr(x, "columns") or not (isinstance(value, dict) or hasattr(value, "loc")):
+        if all(part is value[key] for key, part in parts.items()):
+            return value
+        return value | parts if isinstance(x, dict) else type(x)(parts.values())
+    is_labelled = isinstance(value, dict) or hasattr(value, "loc")
+    labels = list(value.keys()) if is_labelled else list(getattr(value, "labels", None) or ())
+    if not labels or not (isinstance(x, dict) or hasattr(x, "columns")):
         return value
-    columns, labels = list(x.columns), list(value.keys())
+    columns = sorted(x) if isinstance(x, dict) else list(x.columns)
     if unmatched := set(columns) ^ set(labels):
-        if labels == list(range(len(labels))):  # pandas' default index names nothing
+        # The default index of pandas names nothing, and a dict of arrays may hold any features.
+        if labels == list(range(len(labels))) or isinstance(x, dict):
             return value
         raise ValueError(f"{name} and the columns of x differ in {sorted(unmatched, key=str)}.")
-    if isinstance(value, dict):
-        entries = [value[column] for column in columns]
-        return entries if is_table(entries) else jnp.array(entries)
-    return value.loc[columns] if is_series else value.loc[columns, columns]
+    if hasattr(value, "columns"):
+        return value.loc[columns, columns]
+    named = dict(value) if is_labelled else dict(zip(labels, value.values, strict=True))
+    if isinstance(x, dict):
+        return named
+    entries = [named[column] for column in columns]
+    return entries if is_table(entries) else jnp.array(entries)
 
 
 def box(lower: PyTree, upper: PyTree, row: PyTree) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
 
 MAX_SAMPLES = 2**20
+_NO_NUMBERS = "OSUMm"  # the kinds of NumPy's objects, strings and times
 MOST_NUMBERS = 2**30  # in an array that cannot be taken in chunks
 
 
@@ -29,11 +30,11 @@ def is_table(node: Any) -> bool:
 def _as_numbers(name: str, values: Any) -> np.ndarray:
     """A frame is taken column by column, since as a whole its mixed types become objects."""
     array = np.asarray(values)
-    if array.dtype == object and hasattr(values, "columns"):
+    if array.dtype.kind in _NO_NUMBERS and hasattr(values, "items") and array.ndim == 2:
         return np.stack([_as_numbers(f"Column {k!r}", column) for k, column in values.items()], 1)
     if array.dtype == object:
         array = np.array(array.tolist())
-    if array.dtype.kind in "OSUMm":
+    if array.dtype.kind in _NO_NUMBERS:
         raise TypeError(
             f"{name} has type {getattr(values, 'dtype', array.dtype)}, and holds entries that are "
             "missing or no numbers. Fill or encode them first, say with pandas.get_dummies."
