@@ -90,7 +90,8 @@ class Groups(Reweighting):
         return Reweighted(centre + jnp.sum(shares * means), worst, no_multiplier(means))
 
     def initial_duals(self) -> Mixture:
-        return Mixture(*(jnp.zeros(self.num_groups, float) for _ in range(3)), zero())
+        log_shares, frequencies, means = jnp.zeros((3, self.num_groups), float)
+        return Mixture(log_shares, frequencies, means, zero())
 
     @jax.jit
     def track(self, duals: Mixture, entries: Entries, step: Step) -> tuple[Array, Mixture]:

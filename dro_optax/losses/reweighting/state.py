@@ -1,5 +1,6 @@
 """The state of the online form, and the size of its steps."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -79,9 +80,7 @@ def advance(
     value = entries.finish(importance * value)
     # One bad or empty batch must leave no trace.
     is_sound = (count > 0) & jnp.isfinite(value) & ~jnp.isnan(step.size)
-    duals = jax.tree.map(
-        lambda new, old: jnp.where(entries.total > 0, new, old), duals, working.duals
-    )
+    duals = jax.tree.map(functools.partial(jnp.where, entries.total > 0), duals, working.duals)
 
     def keep(new: Array, old: Array) -> Array:
         return jnp.where(is_sound, stop_gradient(new).astype(jnp.result_type(old)), old)
