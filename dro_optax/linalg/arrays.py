@@ -37,9 +37,16 @@ def identity_like(x: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
 
 
-def split_scale(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each matrix as a scale times entries of order one, whose squares stay in range."""
-    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), MATRIX_AXES, initial=0)
+def row_maxima(x: jax.Array) -> jax.Array:
+    return jnp.max(jnp.abs(lax.stop_gradient(x)), -1, initial=0)
+
+
+def split_scale(x: jax.Array, maxima: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Each matrix as a scale times entries of order one, whose squares stay in range.
+
+    `maxima` are its `row_maxima`, if those are at hand.
+    """
+    largest = jnp.max(row_maxima(x) if maxima is None else maxima, -1, initial=0)
     # Beyond these bounds the reciprocal would overflow or flush to zero.
     tiny = float(jnp.finfo(x.dtype).tiny)
     scale = jnp.clip(largest, tiny, 1 / tiny)

@@ -16,14 +16,21 @@ Item = TypeVar("Item")
 Function = Callable[[Any, Any], Any]
 """(item, what goes with it) -> an item of the same shapes and types."""
 
+_CPU_ENTRIES = 2**18
+_ACCELERATOR_ENTRIES = 5 * 2**24
 
-def batch_limit(platform: Platform, entries: int) -> int:
-    """How many matrices of this many entries to work on at once.
 
-    A CPU wants a batch to stay in its cache; an accelerator wants few, large launches.
+def batch_limit(platform: Platform, rows: int, columns: int) -> int:
+    """How many matrices of this shape to work on at once.
+
+    A CPU wants a batch to stay in its cache. An accelerator wants few launches, within 0.5 GB for
+    the matrices and their Gram matrices, but large ones still go four square or two long at a time.
     """
-    least, budget = (1, 2**18) if platform == "cpu" else (2, 2**26)
-    return max(least, budget // max(1, entries))
+    if platform == "cpu":
+        return max(1, _CPU_ENTRIES // max(1, rows * columns))
+    short = min(rows, columns)
+    budget = max(_ACCELERATOR_ENTRIES, 8 * short**2)
+    return max(2, budget // max(1, short * (rows + columns)))
 
 
 def map_stack(function: Function, item: Item, fixed: Any, limit: int) -> Item:

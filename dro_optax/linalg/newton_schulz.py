@@ -31,7 +31,7 @@ from dro_optax.linalg.products import (
 _GRAM_ASPECT = 1.5
 # From this side on, symmetric products are cut into two blocks a side. Narrower blocks would wait
 # on memory, and more of them would double the compile time to save 2%.
-_BLOCKED_FROM = 1400
+_BLOCKED_FROM = 1700
 # From this tolerance on, steps of degree nine may stand in for quintics. They round worse.
 _ROUGH_TOLERANCE = 0.15
 # In a smaller unit R² could overflow float16.
@@ -84,7 +84,9 @@ def _iterate(
     x: jax.Array, polynomials: tuple[Polynomial, ...], arithmetic: Arithmetic
 ) -> tuple[jax.Array, jax.Array]:
     is_stored = min(x.shape[1:]) >= arithmetic.stored_from
-    start = _cut(x, arithmetic.dtype if is_stored else None)
+    start = _cut(x)
+    if is_stored:
+        start = Panels(_stored([part.astype(arithmetic.dtype) for part in start.parts]), start.axis)
     stride = 2 if _pairs_steps(x, arithmetic) else 1
     cut = len(polynomials) % stride or stride
     later = [polynomials[at : at + stride] for at in range(cut, len(polynomials), stride)]
@@ -116,12 +118,11 @@ def _pairs_steps(x: jax.Array, arithmetic: Arithmetic) -> bool:
     return arithmetic.has_spare_digits and max(x.shape[1:]) > _GRAM_ASPECT * min(x.shape[1:])
 
 
-def _cut(x: jax.Array, dtype: DTypeLike | None = None) -> Panels:
+def _cut(x: jax.Array) -> Panels:
     axis = 2 if x.shape[1] > x.shape[2] else 1
     size = x.shape[axis]
     cuts = spans(size, 2 if size >= _BLOCKED_FROM else 1, 64)
-    parts = (lax.slice_in_dim(x, cut.start, cut.stop, axis=axis) for cut in cuts)
-    return Panels([part.astype(dtype or x.dtype) for part in parts], axis)
+    return Panels([lax.slice_in_dim(x, cut.start, cut.stop, axis=axis) for cut in cuts], axis)
 
 
 def _first_pass(
@@ -133,7 +134,7 @@ def _first_pass(
     shrink = lax.rsqrt(safe_divisor(squared_norm(raw)))
     # R has a norm of one here, so its entries are small. This unit keeps them from underflow.
     steps, reached = _in_unit(polynomials, _LEAST_UNIT)
-    r = _combine([(shrink / _LEAST_UNIT**2, raw)], dtype=dtype)
+    r = _stored(_combine([(shrink / _LEAST_UNIT**2, raw)], dtype=dtype))
     terms = _steps_on_gram(r, steps, arithmetic)
     gain = jnp.sqrt(shrink) / _LEAST_UNIT * reached / unit
     if dtype == working_dtype(dtype):
@@ -154,7 +155,13 @@ def _later_passes(
     """Takes X in this unit, and gives the result itself, in `dtype`."""
     for polynomials in passes:
         steps, unit = _in_unit(polynomials, unit)
-        z = _combine(_steps_on_gram(gram(x, arithmetic), steps, arithmetic))
+        r = gram(x, arithmetic)
+        if _is_16_bit(r) and [len(step) for step in steps] == [2]:
+            # This form reads one matrix less, but commutes with R too loosely for a second step.
+            ((b, c),) = steps
+            z = commuting_product(r, _combine([(c, r)], b), arithmetic)
+        else:
+            z = _combine(_steps_on_gram(r, steps, arithmetic))
         x = apply(z, x, arithmetic, add=True)
     return Panels([unit * part.astype(dtype) for part in x.parts], x.axis)
 
@@ -179,8 +186,8 @@ def _steps_on_gram(r: Triangle, steps: list[Polynomial], arithmetic: Arithmetic)
         return terms
     first = _combine(terms)
     half = product(first, r, start=r)
-    second = _combine(_evaluate(steps[1], product(half, first, start=half), arithmetic))
-    return [(1.0, first), (1.0, product(second, first, start=second))]
+    second = _evaluate(steps[1], product(half, first, start=half), arithmetic)
+    return [(1.0, product(_combine(second), first, start=_combine([(1.0, first), *second])))]
 
 
 def _evaluate(coefficients: Polynomial, r: Triangle, arithmetic: Arithmetic) -> list[Term]:
@@ -199,7 +206,9 @@ def _evaluate(coefficients: Polynomial, r: Triangle, arithmetic: Arithmetic) -> 
 def _combine(terms: list[Term], diagonal: Any = None, dtype: DTypeLike | None = None) -> Triangle:
     """diagonal·I + Σ weight·matrix, rounded once."""
     first = terms[0][1]
-    if first[0][0].dtype.itemsize == 2:
+    if len(terms) == 1 and diagonal is None and isinstance(terms[0][0], float) and terms[0][0] == 1:
+        return first
+    if _is_16_bit(first):
         terms = [(_opaque(weight), matrix) for weight, matrix in terms]
 
     def block(i: int, j: int) -> jax.Array:
@@ -209,6 +218,15 @@ def _combine(terms: list[Term], diagonal: Any = None, dtype: DTypeLike | None = 
         return total.astype(dtype or first[i][j].dtype)
 
     return triangle(len(first), block)
+
+
+def _is_16_bit(blocks: Triangle) -> bool:
+    return blocks[0][0].dtype.itemsize == 2
+
+
+def _stored(arrays: Any) -> Any:
+    """Has XLA read these from memory, not compute them again from wider ones."""
+    return lax.optimization_barrier(arrays)
 
 
 def _opaque(weight: Any) -> jax.Array:

@@ -101,7 +101,7 @@ def _polar(x: jax.Array, tolerance: float, method: Method | None) -> Polar:
 
     def decompose_all(platform: Platform, start: Polar) -> Polar:
         flat = Polar(start.factor.reshape(count, rows, columns), start.nuclear_norm.ravel())
-        limit = batch_limit(platform, rows * columns)
+        limit = batch_limit(platform, rows, columns)
         factor, norms = map_stack(functools.partial(decompose, platform), flat, None, limit)
         return Polar(factor.reshape(x.shape), norms.reshape(stack))
 

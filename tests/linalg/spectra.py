@@ -11,16 +11,20 @@ def orthonormal(rng, rows, columns, complex_=False):
     return np.linalg.qr(x + 1j * rng.standard_normal(x.shape) if complex_ else x)[0]
 
 
-def digits_gradient(rng, rows, columns):
-    """The cross-entropy gradient of a tanh network's middle layer on the digits."""
+def digits_momentum(rng, rows, columns, steps):
+    """The momentum of a tanh network's middle layer, while that trains on the digits."""
     x, y = load_digits(return_X_y=True)
     sizes = [(64, rows), (rows, columns), (columns, 10)]
     first, middle, last = (rng.standard_normal(size) / np.sqrt(size[0]) for size in sizes)
-    inputs = np.tanh(x[:512] / 16 @ first)
-    hidden = np.tanh(inputs @ middle)
-    odds = np.exp(hidden @ last)
-    errors = odds / odds.sum(1, keepdims=True) - np.eye(10)[y[:512]]
-    return inputs.T @ (errors @ last.T * (1 - hidden**2)) / 512
+    momentum = 0
+    for batch in np.split(np.arange(512), steps):
+        inputs = np.tanh(x[batch] / 16 @ first)
+        hidden = np.tanh(inputs @ middle)
+        odds = np.exp(hidden @ last)
+        errors = odds / odds.sum(1, keepdims=True) - np.eye(10)[y[batch]]
+        momentum = 0.9 * momentum + inputs.T @ (errors @ last.T * (1 - hidden**2)) / len(batch)
+        middle = middle - 0.1 * momentum
+    return momentum
 
 
 @functools.cache
@@ -41,7 +45,8 @@ def hard_matrices(rows, columns, complex_=False, seed=0):
     matrices = {name: u * values @ v.conj().T for name, values in spectra.items()}
     return matrices | {
         "gaussian": rng.standard_normal((rows, columns)),
-        "gradient": digits_gradient(rng, rows, columns),
+        "gradient": digits_momentum(rng, rows, columns, steps=1),
+        "momentum": digits_momentum(rng, rows, columns, steps=16),
         "constant": np.ones((rows, columns)),
         "diagonal": np.eye(rows, columns) * 0.5 ** np.minimum(np.arange(columns), 20),
     }
@@ -49,7 +54,8 @@ def hard_matrices(rows, columns, complex_=False, seed=0):
 
 def assert_contract(x, factor, tolerance, *, rounding=0.0, stray=0.01, name=""):
     """`stray` bounds the part of the factor that is not U·diag(f)·Vᴴ with f(0) = 0."""
-    x, factor = (np.asarray(a).astype(np.complex128) for a in (x, factor))
+    wide = np.complex128 if np.iscomplexobj(x) else np.float64
+    x, factor = (np.asarray(a).astype(wide) for a in (x, factor))
     u, values, vh = np.linalg.svd(x, full_matrices=False)
     core = u.conj().T @ factor @ vh.conj().T
     gains = core.diagonal().real

@@ -53,3 +53,18 @@ def test_cuda_takes_three_quarters_of_muons_products():
     # Each of Muon's five steps takes X·Xᵀ, its square, and a product with X.
     muon = 5 * 2 * 2048**3 * (4 * 3 + 2 * 9)
     assert 0.5 * muon < ours <= 3 / 4 * muon
+
+
+def test_batches_follow_the_platform_compiled_for():
+    shapes = [(600, 600)] * 4
+    assert "stablehlo.while" in lower("cpu", *shapes)
+    # A switch on a constant is how JAX picks the platform. Any other would wait for the host.
+    program = lower("cuda", *shapes)
+    assert "stablehlo.while" not in program
+    assert program.count("stablehlo.case") <= 1
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_the_program_grows_linearly_with_the_leaves(platform):
+    small, large = (len(lower(platform, *[(512, 512)] * count)) for count in (20, 80))
+    assert large < 4 * small

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from dro_optax._common.arrays import times, widen
-from dro_optax.linalg.arrays import MATRIX_AXES, split_scale
+from dro_optax.linalg.arrays import row_maxima, split_scale
 from dro_optax.linalg.platforms import Platform
 from dro_optax.steps.engine.averages import average_variance, blend, newest_weight
 from dro_optax.steps.engine.second_moments import Tables, observe, roots
@@ -48,8 +48,9 @@ class Matrices(NamedTuple):
 class Evidence(NamedTuple):
     """What the length needs to know of each gradient, once the momentum has taken it in."""
 
-    scale: jax.Array  # What the momentum was divided by.
-    has_gradient: jax.Array
+    # Of each row. Reducing them further for a whole batch saves a GPU two launches a leaf.
+    momentum_maxima: jax.Array
+    gradient_maxima: jax.Array
     residual: Any  # The gradient less the last momentum, for `GradientNoise`.
     samples: Any  # For `MicrobatchNoise`.
     gradient: Any  # For whitening.
@@ -78,17 +79,16 @@ class Step:
         return replace(self, platform=platform, norm=self.norm.for_platform(platform))
 
     def advance_momentum(self, matrices: Matrices, samples: Any) -> tuple[Matrices, Evidence]:
-        """The matrices to take the direction of, scaled to a largest entry of one."""
+        """The matrices to take the direction of, and the new momentum."""
         values, average, packed, tables = matrices
         gradient = widen(values)
         old = gradient if average is None else average.astype(gradient.dtype)
         ahead = new = blend(old, gradient, self._weight(0, packed.dtype))
         if self.nesterov:  # The average as it would be if this gradient came once more.
             ahead = blend(new, gradient, self._weight(1, packed.dtype))
-        scale, ahead = split_scale(ahead)
         residual = gradient - old if isinstance(self.radius, GradientNoise) else None
-        has_gradient = jnp.any(values != 0, MATRIX_AXES)
-        evidence = Evidence(scale, has_gradient, residual, samples, values if tables else None)
+        maxima = row_maxima(ahead), row_maxima(gradient)
+        evidence = Evidence(*maxima, residual, samples, values if tables else None)
         average = None if average is None else new.astype(average.dtype)
         return Matrices(ahead, average, packed, tables), evidence
 
@@ -101,14 +101,16 @@ class Step:
             tables = observe(self.whitening, tables, evidence.gradient, self.number, order)
             whitened = roots(tables.rows), roots(tables.columns)
             norm = RoughlyWhitened(*whitened) if self.is_rough else Whitened(*whitened, norm)
-        direction, size = norm.decompose(matrices.values)
-        size = evidence.scale * size
+        scale, ahead = split_scale(matrices.values, evidence.momentum_maxima)
+        direction, size = norm.decompose(ahead)
+        size = scale * size
         if isinstance(self.radius, RadiusEstimator):
             statistics = self._estimate_radius(self.radius, norm, statistics, evidence)
         else:
             statistics = statistics._replace(radius=jnp.full_like(size, self.radius))
         # Until `choose_length` sets the length, its field carries the recent norm.
-        recent = jnp.where(evidence.has_gradient, jnp.maximum(size, statistics.norm), 0)
+        has_gradient = jnp.any(evidence.gradient_maxima != 0, -1)
+        recent = jnp.where(has_gradient, jnp.maximum(size, statistics.norm), 0)
         packed = statistics._replace(norm=size, length=recent).pack()
         packed = packed if self.joint else self.choose_length(packed)
         return Matrices(direction, matrices.average, packed, tables)

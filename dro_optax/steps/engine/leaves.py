@@ -103,7 +103,8 @@ def _update_alike(
     values = stacks[0].values
     is_sharded = shared_mesh(stacks) is not None
     # On a mesh all are dealt out at once, which keeps collectives out of the loop.
-    limit = len(stacks) if is_sharded else batch_limit(step.platform, values.size)
+    fitting = batch_limit(step.platform, *values.shape[1:]) // max(1, len(values))
+    limit = len(stacks) if is_sharded else max(1, fitting)
     # An accelerator would wait for the host at each branch of the loop.
     in_groups = functools.partial(map_list, limit=limit, unroll=step.platform != "cpu")
 
@@ -143,7 +144,7 @@ def _apply_joint_length(
 def _in_batches(
     stage: Callable[..., Matrices], factor: float, step: Step, stack: Matrices, given: Any
 ) -> Matrices:
-    limit = batch_limit(step.platform, math.prod(stack.values.shape[1:]))
+    limit = batch_limit(step.platform, *stack.values.shape[1:])
     return map_stack(functools.partial(stage, step, factor), stack, given, limit)
 
 
