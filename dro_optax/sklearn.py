@@ -28,7 +28,7 @@ from dro_optax.solving.solve import solve
 
 __all__ = ["RobustClassifier", "RobustRegressor"]
 
-_DEFAULT_SET = Wasserstein(2.0, radius=0.01)
+_DEFAULT_RADIUS = 0.01
 
 
 def _logistic(scores: Array, labels: Array) -> Array:
@@ -93,11 +93,17 @@ class _RobustLinearModel(BaseEstimator):
     fit_intercept: bool
     random_state: Any
 
+    def _greatest_slope(self) -> float | None:
+        """Of the loss in its score; None for the squared error."""
+        return 1.0
+
     def _choose_set(self, raw_x: Any) -> AmbiguitySet:
-        ambiguity = _DEFAULT_SET if self.ambiguity is None else self.ambiguity
+        slope, ambiguity = self._greatest_slope(), self.ambiguity
+        if ambiguity is None:
+            ambiguity = Wasserstein(2 if slope is None else 1, radius=_DEFAULT_RADIUS)
         check_ambiguity(ambiguity)
         ambiguity = ambiguity if self.radius is None else with_radius(ambiguity, self.radius)
-        return match_columns(ambiguity, raw_x)
+        return match_columns(ambiguity, raw_x).for_linear_model(slope)
 
     def _solve(
         self, raw_x: Any, x: np.ndarray, y: tuple[Any, ...], outputs: int, weights: Any, groups: Any
@@ -144,7 +150,7 @@ class RobustClassifier(ClassifierMixin, _RobustLinearModel):
     Args:
         loss: "logistic" or "hinge". With three classes or more, they are the softmax
             cross-entropy and Crammer and Singer's hinge.
-        ambiguity: any set; by default `Wasserstein(2, radius=0.01)`, which suits standardised
+        ambiguity: any set; by default `Wasserstein(1, radius=0.01)`, which suits standardised
             features. Labels never move.
         radius: replaces the set's own, so that a grid can search over plain numbers.
         fit_intercept: whether to fit one. No set penalises it.
@@ -185,8 +191,9 @@ class RobustClassifier(ClassifierMixin, _RobustLinearModel):
         x, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError("y holds only one class, and a classifier needs two.")
+        weights = clean_data(x, None, None, sample_weight).weights
+        if len(np.unique(labels[weights > 0])) < 2:
+            raise ValueError("Only one class has any weight, and a classifier needs two.")
         outputs = 1 if len(self.classes_) == 2 else len(self.classes_)
         self.coef_, self.intercept_ = self._solve(X, x, (labels,), outputs, sample_weight, groups)
         return self
@@ -216,8 +223,8 @@ class RobustRegressor(RegressorMixin, _RobustLinearModel):
 
     Args:
         loss: "squared", "absolute", "huber" or "quantile".
-        ambiguity: any set; by default `Wasserstein(2, radius=0.01)`, which suits standardised
-            features. Targets never move.
+        ambiguity: any set; by default `Wasserstein(p, radius=0.01)`, with p = 2 for the squared
+            loss and 1 for the others, which suits standardised features. Targets never move.
         radius: replaces the set's own, so that a grid can search over plain numbers.
         quantile: the level of the quantile loss.
         delta: the size of error at which the Huber loss turns from quadratic to linear.
@@ -271,6 +278,11 @@ class RobustRegressor(RegressorMixin, _RobustLinearModel):
         labels = y.astype(np.float64), number
         (self.coef_,), (self.intercept_,) = self._solve(X, x, labels, 1, sample_weight, groups)
         return self
+
+    def _greatest_slope(self) -> float | None:
+        slopes = {"absolute": 1.0, "huber": self.delta}
+        slopes["quantile"] = max(self.quantile, 1 - self.quantile)
+        return None if self.loss == "squared" else float(slopes[self.loss])
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted linear function."""

@@ -84,6 +84,14 @@ class AmbiguitySet(PytreeDataclass, abc.ABC):
         """The set with so many samples a row, if it draws any and the user has left that open."""
         return self
 
+    def for_linear_model(self, slope: float | None) -> "AmbiguitySet":
+        """A quicker form of the set, if it has one, for a convex loss of `x @ linear`.
+
+        `slope` is the loss's greatest slope in its one score, or in a gap between its scores.
+        None stands for the squared error.
+        """
+        return self
+
     def is_finite(self, loss: BatchLoss, key: Array, multiplier: Array) -> Array | bool:
         """Whether the true risk at this λ is finite, where the value cannot show that."""
         return True

@@ -64,7 +64,8 @@ class Objective:
 
     def losses(self, params: PyTree, data: Data) -> Array:
         """[rows], on the data as it is."""
-        return self.risk(params, None, data._replace(weights=None), SampleAverage())[1].losses
+        data = data._replace(weights=None)
+        return self.apply(lambda _, loss, __: loss.at_data(), params, None, data, SampleAverage())
 
     def with_fingerprint(self, params: PyTree, data: Data) -> "Objective":
         digest, _ = fingerprint(self.losses, params, data.take(np.zeros(3, int)))

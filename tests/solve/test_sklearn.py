@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import linear_model, svm
-from sklearn.base import is_classifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -22,19 +21,14 @@ Y = X @ [1.0, -2.0, 0.5] + 3 + RNG.normal(size=60)
 PLAIN = {"ambiguity": dro.SampleAverage()}
 
 
-def expected_failures(estimator):
-    reason = "Its classes are separable, so no fit is optimal, and it compares two to 1e-7."
-    return (
-        {"check_sample_weight_equivalence_on_dense_data": reason}
-        if is_classifier(estimator)
-        else {}
-    )
+def expected_failures(_):
+    reason = "It asks two fits to agree to 1e-7. Their optimum is a kink, where they agree to 1e-4."
+    return {"check_sample_weight_equivalence_on_dense_data": reason}
 
 
-# The checks bring dozens of shapes, and the sample average compiles fastest.
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @parametrize_with_checks(
-    [RobustClassifier(**PLAIN), RobustRegressor(**PLAIN)], expected_failed_checks=expected_failures
+    [RobustClassifier(), RobustRegressor()], expected_failed_checks=expected_failures
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -90,13 +84,30 @@ def test_a_grid_over_a_pipeline_compiles_once():
     assert search.best_score_ > 0.6
 
 
-def test_the_default_set_on_a_frame_with_scales_by_name():
+def test_wasserstein_on_a_frame_with_scales_by_name():
     frame = pd.DataFrame(X, columns=list("abc"))
     ball = dro.Wasserstein(2, radius=0.3, scale=pd.Series({"c": 1.0, "b": 0.0, "a": 2.0}))
     model = RobustRegressor(ambiguity=ball).fit(frame, Y)
     root = np.sqrt(np.mean((model.predict(frame) - Y) ** 2))
     assert_allclose(model.risk_, (root + 0.3 * np.linalg.norm(model.coef_ * [2, 0, 1])) ** 2, 1e-4)
     assert not jax.config.read("jax_enable_x64")
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "slope"),
+    [
+        (RobustRegressor("quantile", quantile=0.2), Y, 0.8),
+        (RobustRegressor("huber", delta=0.5), Y, 0.5),
+        (RobustClassifier("hinge"), Y > 3, 1),
+        (RobustClassifier(), np.digitize(Y, [2, 4]), 1),
+    ],
+    ids=["quantile", "huber", "hinge", "softmax"],
+)
+def test_the_wasserstein_multiplier_is_the_losss_steepest_slope_in_x(model, y, slope):
+    model.set_params(ambiguity=dro.Wasserstein(1, radius=0.05, order=1)).fit(X, y)
+    rows = np.atleast_2d(model.coef_)
+    gains = rows if len(rows) == 1 else rows[:, None] - rows[None]
+    assert_allclose(model.solution_.multiplier, slope * np.abs(gains).max(), rtol=1e-9)
 
 
 def test_groups_reach_the_set():

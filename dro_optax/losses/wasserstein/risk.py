@@ -26,6 +26,7 @@ from dro_optax.losses.wasserstein.moved_loss import (
     with_second_opinion,
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
+from dro_optax.losses.wasserstein.penalty import NormPenalty
 from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
 from dro_optax.losses.wasserstein.search import DEFAULT_ROUNDS, Found, extrapolated_losses, search
 
@@ -113,6 +114,12 @@ class Wasserstein(AmbiguitySet):
     def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
         radius = 0.0 if self.radius is None else self.radius
         return move_row(row, noise, radius, self.scale, self.lower, self.upper)
+
+    def for_linear_model(self, slope: float | None) -> AmbiguitySet:
+        is_plain = self.multiplier is None and self.lower is None and self.upper is None
+        if is_plain and self.radius is not None and self.p == (2 if slope is None else 1):
+            return NormPenalty(self.radius, self.order, self.scale, slope)
+        return self
 
     def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
         moved = on_the_score(self._moved(loss))
