@@ -81,19 +81,16 @@ class Reader:
         }
         stacks = [p for p in self.tree.visible if p.path in views and views[p.path].stack]
         for p in self.tree.visible if stacks else ():
-            sizes = [size for size in p.sizes if size > 1]
             is_told = any(p.path in known for known in (self.ruled, self.typed, scans))
             is_layer = p.name in ("kernel", "w") or ROUTER.fullmatch(p.layer) or self.tree.bias(p)
-            is_open = p.words and p.words[-1] and not (is_told or is_layer)
-            if (
-                is_open
-                and len(sizes) == 2
-                and sizes[0] < sizes[1]
-                and any(readings[p.path].values())
-            ):
-                near = (views[x.path] for x in self.tree.nearest(p, stacks))
-                if any(v.stack[0] == sizes[0] and sizes[1] in (v.fan_in, v.fan_out) for v in near):
-                    readings[p.path] = {"one vector for each layer": None} | readings[p.path]
+            has_own_name = bool(p.words and p.words[-1]) and not is_layer
+            sizes = [size for size in p.sizes if size > 1]
+            if is_told or not (has_own_name and len(sizes) == 2 and any(readings[p.path].values())):
+                continue
+            layers, width = sizes
+            near = (views[x.path] for x in self.tree.nearest(p, stacks))
+            if any(x.stack[0] == layers < width and width in (x.fan_in, x.fan_out) for x in near):
+                readings[p.path] = {"one vector for each layer": None} | readings[p.path]
         return readings
 
 

@@ -36,6 +36,7 @@ def likely_axis(p: Parameter, tree: Tree) -> int | None:
 def _block_axis(
     parts: Parts, members: list[Parameter], tree: Tree, declared: int | None
 ) -> int | None:
+    """The axis that all `members` share, if it is declared, or a vector or a name confirms it."""
     vectors = [p for p in members if is_vector(p, tree)]
     kernels = [
         p for p in members if p.rank > 2 and not (is_vector(p, tree) or is_embedding(p, tree))
@@ -65,6 +66,6 @@ def _block_axis(
 
 
 def _is_unscanned(p: Parameter, tree: Tree) -> bool:
-    if is_vector(p, tree):
+    if is_vector(p, tree):  # Flax's PReLU has one number, so scanned it has one axis.
         return p.rank < 2 and p.name != "negative_slope"
     return p.rank == 2 and (p.name in ("kernel", "w") or bool(ROUTER.fullmatch(p.layer)))
