@@ -17,7 +17,7 @@ from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, choose,
 Prices = TypeVar("Prices", Plan, Pricing, None)
 
 _FIRST_SPREAD, _WIDEST_SPREAD = 0.5, 3.0
-_NARROW, _WIDEN = 0.35, 1.6  # the spread's factors where the length stayed, and where it changed
+_STAYED, _WENT_ON, _TURNED = 0.35, 1.7, -0.5  # the spread's factors, by what the length did
 _SAME_PEAK = 0.5  # moves closer than this, relative to their size, lead to one maximum
 
 
@@ -27,14 +27,16 @@ class Climber(NamedTuple):
     best: Moves
     length: Array  # of the next move
     drift: Array  # a running mean of the steepest directions
-    spread: Array  # the log of the factor by which other lengths are tried
+    spread: (
+        Array  # the log of the factor by which other lengths are tried, signed by the last change
+    )
 
 
-def start_climbers(aims: Array, lengths: Array) -> Ascent:
+def start_climbers(aims: Array, lengths: Array, spread: float = _FIRST_SPREAD) -> Ascent:
     lengths = jnp.broadcast_to(lengths, aims.shape[:-1])
     unknown = Moves(jnp.zeros_like(aims), jnp.full_like(lengths, -jnp.inf), lengths)
     return start_ascent(
-        aims, Climber(unknown, lengths, jnp.zeros_like(aims), jnp.full_like(lengths, _FIRST_SPREAD))
+        aims, Climber(unknown, lengths, jnp.zeros_like(aims), jnp.full_like(lengths, spread))
     )
 
 
@@ -90,10 +92,11 @@ def _choose_length(
     shape = (*length.shape, 3)
     choice = argmax(prices.score(tried).reshape(shape))
     gains = tried.gain.reshape(shape)
-    choice = jnp.where((gains == 0).all(-1), 2, choice)  # on flat ground, go farther
-    aimed, shorter, longer = (Moves(*(leaf[:, k::3] for leaf in tried)) for k in range(3))
-    taken = choose(choice == 0, aimed, choose(choice == 1, shorter, longer))
-    spread = jnp.minimum(jnp.where(choice == 0, _NARROW, _WIDEN) * spread, _WIDEST_SPREAD)
+    choice = jnp.where((gains == 0).all(-1), 1 + (spread > 0), choice)  # on flat ground, go farther
+    aimed, back, onward = (Moves(*(leaf[:, k::3] for leaf in tried)) for k in range(3))
+    taken = choose(choice == 0, aimed, choose(choice == 1, back, onward))
+    factor = jnp.where(choice == 0, _STAYED, jnp.where(choice == 2, _WENT_ON, _TURNED))
+    spread = jnp.clip(factor.astype(spread.dtype) * spread, -_WIDEST_SPREAD, _WIDEST_SPREAD)
     return aimed, taken, jnp.where(taken.length > 0, taken.length, length), spread
 
 

@@ -20,6 +20,7 @@ _BEYOND = 1.5  # how much farther the grid goes than any feature has yet moved
 _BISECTIONS, _LEAST_PRICE = 14, 1e-5
 # Without gradients, steps are sought from a little past the best move, at these distances.
 _OVERSHOOT, _RUNGS = 1.1, np.geomspace(0.1, 3, 12)
+_FINE_SPREAD = 0.04  # so that a direction only this much better shows it in the first trials
 _TRIMS = 0.5 ** np.arange(7)  # shares of a feature's move that it tries to do without
 
 
@@ -95,7 +96,10 @@ def coordinate_climbers(
         climbers = start_climbers(moves / lengths[..., None], lengths)
     if moved.is_differentiable:
         return climbers
-    return join(climbers, start_climbers(FULL_STRIDE * moved.norm.steepest(secants), length))
+    # Secants are rough, so their mean with the best direction so far is often better than either.
+    normal = moved.norm.steepest(secants)
+    aims = join(FULL_STRIDE * normal, 2 * best.move / length[..., None] + normal)
+    return join(climbers, start_climbers(aims, length, _FINE_SPREAD))
 
 
 def _surplus(gains: Array, costs: Array, price: Array) -> Array:

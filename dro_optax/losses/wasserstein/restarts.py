@@ -136,7 +136,7 @@ def alternate(
             scores = jnp.where(notes.best.length > length / 2, pricing.score(notes.best), -jnp.inf)
             lengths = jnp.maximum(pick(notes.best.length, scores.argmax(1)[:, None]), length)
         climbers = climbers._replace(
-            notes=notes._replace(spread=jnp.maximum(notes.spread, _LEAST_SPREAD))
+            notes=notes._replace(spread=jnp.maximum(jnp.abs(notes.spread), _LEAST_SPREAD))
         )
         phase = (shift + 0.618 * jnp.asarray(index, length.dtype)) % 1
         climbers = challenge(moved, climbers, take_rows(starts, index), lengths, pricing, phase)

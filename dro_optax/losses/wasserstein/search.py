@@ -150,8 +150,10 @@ def find_peaks(moved: MovedLoss, key: Array, steps: int, restarts: int) -> Ascen
     if not moved.is_differentiable:
         # Inside the ball the loss may be flat. The worst plan at p = 1 shows where it first rises.
         one = jnp.ones((), aims.dtype)
-        nearest = search(moved, key, one, one / 100, None, DEFAULT_ROUNDS, restarts).climbers
-        aims = jnp.hstack([aims, nearest.aim[:, :2]])
+        aims, steps = (
+            search(moved, key, one, one / 100, None, DEFAULT_ROUNDS, restarts).climbers.aim,
+            1,
+        )
     climbers = start_climbers(aims, jnp.ones_like(moved.at_data))
     # The grid of the features takes its size from the best move, so there must be one.
     move = stop_gradient(moved.project(aims, climbers.notes.length))

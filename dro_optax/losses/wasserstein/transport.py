@@ -11,6 +11,7 @@ from dro_optax.losses.batch.loops import repeat_while
 from dro_optax.losses.batch.rows import Rows
 
 _MAX_CUTS = 200
+_PRECISION = 1e-10  # of the premium; in float64, every further digit costs two cuts
 
 
 class Moves(NamedTuple):
@@ -85,64 +86,75 @@ class Plan(NamedTuple):
 @jax.jit
 def _update(plan: Plan, tried: Moves) -> Plan:
     offers = join(plan.standing, plan.chosen, tried)
-    gains = jnp.where(jnp.isfinite(offers.gain), offers.gain, 0)
-    costs = plan.pricing.cost(offers.length)
+    # Transposed, since XLA reduces over a short last axis several times as slowly.
+    gains = jnp.where(jnp.isfinite(offers.gain), offers.gain, 0).T
+    costs, multiplier = plan.pricing.cost(offers.length).T, plan.pricing.multiplier
     if plan.budget is None:
-        picks = _respond(gains, costs, plan.pricing.multiplier)
-        return plan._replace(chosen=pick(offers, jnp.stack([picks, picks], 1)))
-    picks, share, multiplier = _allocate(gains, costs, plan.rows, plan.budget)
+        spent, share = jnp.stack([_respond(gains, costs, multiplier)[1]] * 2, 1), plan.far_share
+    else:
+        spent, share, multiplier = _allocate(gains, costs, plan.rows, plan.budget, multiplier)
+    picks = argmax(jnp.where(costs.T[:, None] == spent[..., None], gains.T[:, None], -jnp.inf))
     pricing = plan.pricing._replace(multiplier=multiplier)
     return plan._replace(pricing=pricing, chosen=pick(offers, picks), far_share=share)
 
 
-def _respond(gains: Array, costs: Array, multiplier: Array) -> Array:
+def _respond(gains: Array, costs: Array, multiplier: Array) -> tuple[Array, Array]:
+    """Of offers [count, rows], the gain and cost of each row's cheapest that pays best at λ."""
     # At a tie, rounding in the farthest moves would outweigh all nearer gains.
-    return argmax(gains - multiplier * (1 + 100 * jnp.finfo(gains.dtype).eps) * costs)
+    price = multiplier * (1 + 100 * jnp.finfo(gains.dtype).eps)
+    surplus = gains - price * costs
+    best = surplus.max(0)
+    cost = jnp.where(surplus < best[None], jnp.inf, costs).min(0)
+    return best + price * cost, cost
 
 
 class _Response(NamedTuple):
-    """Every row's pick at some λ, and their mean gain and cost."""
+    """What each row spends at some λ, and the mean gain and cost."""
 
-    picks: Array
+    spent: Array
     gain: Array
     cost: Array
 
 
 class _Bracket(NamedTuple):
     near: _Response  # within the budget
-    far: _Response  # beyond it
+    far: _Response  # beyond it; its cost is infinite until one is found
     multiplier: Array  # the λ at which the two are worth the same
     is_open: Array
     cuts: Array
 
 
-def _allocate(gains: Array, costs: Array, rows: Rows, budget: Array) -> tuple[Array, Array, Array]:
-    """The picks [rows, 2], the far one's share, and λ.
+def _allocate(
+    gains: Array, costs: Array, rows: Rows, budget: Array, guess: Array
+) -> tuple[Array, Array, Array]:
+    """The costs [rows, 2] of the near and the far moves, the far ones' share, and λ.
 
     The dual is piecewise linear in λ. Each cut is made where the two lines that bracket its minimum
-    cross. The first is at zero, and the last too if the budget does not bind.
+    cross. That is at zero while no response has exceeded the budget.
     """
-    columns = jnp.arange(gains.shape[1])[None]
+    precision = max(8 * float(jnp.finfo(gains.dtype).eps), _PRECISION)
 
     def cut(bracket: _Bracket) -> _Bracket:
         near, far, multiplier, _, cuts = bracket
-        picks = _respond(gains, costs, multiplier)
-        picked = jnp.where((columns == picks[:, None])[:, None], jnp.stack([gains, costs], 1), 0)
-        new = _Response(picks, *rows.mean(picked.sum(-1)))
-        rounding = 8 * jnp.finfo(gains.dtype).eps * new.gain
-        is_better = new.gain - near.gain > multiplier * (new.cost - near.cost) + rounding
-        is_open = is_better & (near.cost < new.cost) & (new.cost < far.cost)
+        gain, cost = _respond(gains, costs, multiplier)
+        new, is_first = _Response(cost, rows.mean(gain), rows.mean(cost)), far.cost == jnp.inf
+        is_better = (1 - precision) * new.gain - near.gain > multiplier * (new.cost - near.cost)
+        is_open = is_first | (is_better & (near.cost < new.cost) & (new.cost < far.cost))
         near = choose(is_better & (new.cost <= budget), new, near)
-        far = choose((is_better & (new.cost > budget)) | (cuts == 0), new, far)
+        far = choose(((is_better | is_first) & (new.cost > budget)) | (multiplier == 0), new, far)
         binds = far.cost > budget
-        multiplier = jnp.where(binds, far.gain - near.gain, 0) / safe_divisor(far.cost - near.cost)
-        return _Bracket(near, far, multiplier, is_open & binds, cuts + 1)
+        rise = jnp.where(binds, jnp.maximum(far.gain - near.gain, 0), 0)
+        return _Bracket(
+            near, far, rise / safe_divisor(far.cost - near.cost), is_open & binds, cuts + 1
+        )
 
     zero = jnp.zeros_like(budget)
-    stay = _Response(jnp.zeros_like(gains[:, 0], int), zero, zero)
-    start = _Bracket(stay, stay._replace(cost=zero + jnp.inf), zero, jnp.array(True), jnp.array(0))
+    stay = _Response(costs[0], zero, zero)
+    start = _Bracket(
+        stay, stay._replace(cost=zero + jnp.inf), 0.9 * guess, jnp.array(True), jnp.array(0)
+    )
     near, far, multiplier, *_ = repeat_while(lambda b: b.is_open & (b.cuts < _MAX_CUTS), cut, start)
     share = jnp.where(
         far.cost > budget, (budget - near.cost) / safe_divisor(far.cost - near.cost), 1
     )
-    return jnp.stack([near.picks, far.picks], 1), share, multiplier
+    return jnp.stack([near.spent, far.spent], 1), share, multiplier
