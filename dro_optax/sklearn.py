@@ -67,6 +67,7 @@ class _LinearLoss:
     """Compares equal from one fit to the next, so that they share their compilation."""
 
     of_scores: Callable[..., Array]
+    closes_over_nothing = True
 
     def __call__(self, params: dict[str, Array], scores: Array, y: tuple[Array, ...]) -> Array:
         if "intercept" in params:

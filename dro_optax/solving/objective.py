@@ -68,6 +68,8 @@ class Objective:
         return self.apply(lambda _, loss, __: loss.at_data(), params, None, data, SampleAverage())
 
     def with_fingerprint(self, params: PyTree, data: Data) -> "Objective":
+        if getattr(self.loss_fn, "closes_over_nothing", False):  # tracing can outlast a small fit
+            return self
         digest, _ = fingerprint(self.losses, params, data.take(np.zeros(3, int)))
         return dataclasses.replace(self, fingerprint=digest)
 

@@ -87,6 +87,8 @@ class Task:
         self.data, self._raw_x = clean_data(x, y, groups, weights), x
         self._has_weights = weights is not None
         self.shape, self.start = TreeShape.of(self.params), flatten(self.params)
+        kinds = (jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in jax.tree.leaves(self.params))
+        self._returns_single = any(kind == np.float32 for kind in kinds)
         self.training = optimizer and minibatch.Training(optimizer, batch_size, steps)
         self.sharding = None if optimizer else row_sharding(x)
 
@@ -188,7 +190,7 @@ class Task:
                     return fit
                 fit = fit._replace(is_feasible=search.is_feasible(fit.position))
                 stays_feasible = search.is_feasible(_as_single(fit.position))
-            if fit.status is not Status.CONVERGED:
+            if fit.status is not Status.CONVERGED or not self._returns_single:
                 return fit
             exact, rounded = (evaluate(at).value for at in (fit.position, _as_single(fit.position)))
         is_perfect = abs(exact) <= 1e-12 * abs(fit.history[0])

@@ -23,6 +23,11 @@ class Metric(NamedTuple):
     axes: np.ndarray | None = None  # orthonormal rows; None for the coordinate axes
     stretches: np.ndarray | float = 1.0
 
+    @property
+    def distortion(self) -> float:
+        """Roughly the greatest ratio between the lengths of two Euclidean unit moves."""
+        return self.spreads.max() / self.spreads.min() / np.min(self.stretches)
+
     def whiten_move(self, move: np.ndarray) -> np.ndarray:
         return self._rotate(move * self.spreads) * self.stretches
 

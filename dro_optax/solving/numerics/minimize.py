@@ -26,11 +26,13 @@ from dro_optax.solving.status import Status
 
 MOST_DENSE = 1000  # parameters; beyond, a matrix of them costs more than it saves
 _ATTEMPTS = 8
-# Bounds on the gap, relative to the value: one to aim for, and one to accept when gains end.
-_AIM, _ACCEPTED = 3e-5, 3e-3
+# Bounds on the gap, relative to the value: to aim for, to accept once an attempt gains nothing,
+# and to accept once three in a row gain nothing.
+_AIM, _ACCEPTED, _ACCEPTED_AT_LAST = 3e-5, 3e-3, 8e-3
 _MANY_STEPS = 2000  # after which another attempt is not worth a tighter bound
 _PATIENCE = 10
 _MOST_FOR_WHITENED_PROJECTION = 100  # parameters; each call solves a problem in all the faces
+_MILD_DISTORTION = 300
 _JITTER = 1e-3
 _ZERO, _ABOVE_NOISE = 1e-13, 1e4
 _MEMORY_OF_START = 0.01
@@ -80,7 +82,7 @@ class Search:
         self.cuts: deque[Point] = deque(maxlen=self.most_cuts)
         self.history: list[float] = []
         self._latest_values: deque[float] = deque(maxlen=20)
-        self._aim = max(_AIM, problem.resolution**0.5)
+        self._aim = max(_AIM * np.clip(len(start) / 10, 1, 15), problem.resolution**0.5)
         self._first: Sensitivity | None = None
         self._random = np.random.default_rng(0)
 
@@ -122,7 +124,8 @@ class Search:
             is_out_of_steps = len(self.history) > self.max_steps
             is_last = is_out_of_steps or idle == 3 or attempt == _ATTEMPTS - 1
             is_costly = len(self.history) > _MANY_STEPS
-            if excess <= (_ACCEPTED if idle or is_last or is_costly else self._aim):
+            limit = _ACCEPTED if idle or is_last or is_costly else self._aim
+            if excess <= (_ACCEPTED_AT_LAST if idle == 3 else limit):
                 return best, Status.CONVERGED
             if is_out_of_steps:
                 return best, Status.OUT_OF_STEPS
@@ -235,17 +238,19 @@ class Search:
     def descend(self, point: Point, inverse: Inverse, attempt: int, resolution: float) -> Point:
         """Takes steps until they gain under `resolution` of the value, or of all gains so far."""
         projection, metric = self.problem.projection, inverse.metric
-        if projection is NO_PROJECTION or self._follows_faces(attempt):
+        is_hasty = self._follows_faces(attempt)
+        if projection is NO_PROJECTION or is_hasty:
             steps = bfgs_steps(self.evaluate, point, inverse, projection)
         else:
-            projection = self._projection_for(metric)
+            is_hasty = attempt == 1 and metric.distortion < _MILD_DISTORTION
+            projection = projection if is_hasty else self._projection_for(metric)
             penalised = functools.partial(self._penalised, projection, metric)
             # On the boundary the penalty has a kink, where no direction need lead downhill.
             offset = self._random_move(metric, resolution**0.5 * inverse.scale)
             point = penalised(point.position + offset)
             steps = bfgs_steps(penalised, point, inverse)
-        if self._follows_faces(attempt) and self.is_dense:  # under raw columns it can crawl
-            steps = itertools.islice(steps, 100 + 2 * len(point.position))
+        if is_hasty and self.is_dense:  # Euclidean projections are cheap, but can crawl
+            steps = itertools.islice(steps, 100 + (40 if attempt else 2) * len(point.position))
         count = len(point.position) if isinstance(inverse, DenseInverse) else 0
         patience, lowest = _PATIENCE + count // 4, [point.value]
         promises: deque[float] = deque(maxlen=3 + count // 4)

@@ -14,7 +14,8 @@ from dro_optax.solving.numerics.bfgs import NO_PROJECTION, Point, Projection
 from dro_optax.solving.numerics.faces import Faces, find_face, non_negative_weights, seen_from
 from dro_optax.solving.numerics.metric import Metric
 
-_MAX_ROUNDS = 60
+_MAX_ROUNDS, _ROUNDS_BEFORE_AXES = 30, 2
+_PATIENCE = 5  # rounds that must take a tenth off the bound
 _PROBE_LENGTHS = 1e-1, 1e-4  # of the reach
 
 
@@ -45,9 +46,9 @@ def bound_gap(
     rows = as_rows(gradients, point.value - heights, is_cut=True)
     if faces is not None:
         rows = np.vstack([rows, as_rows(*faces, is_cut=False)])
-    given = len(rows)
+    given, bounds = len(rows), []
 
-    for _ in range(_MAX_ROUNDS):
+    for round_number in range(_MAX_ROUNDS):
         weights = non_negative_weights(rows)
         weights /= weights @ rows[:, -1]
         mean = weights @ rows[:, :-1]
@@ -56,11 +57,19 @@ def bound_gap(
             break
         # Both the plain gradient and the way that is still open may leave the set.
         downhill = -metric.gradient(weights[:given] @ rows[:given, :-2]), -metric.move(mean[:-1])
-        moves = [each / (np.linalg.norm(metric.whiten_move(each)) or 1) for each in downhill]
-        probes = [point.position + part * reach * move for move in moves for part in _PROBE_LENGTHS]
+        directions = [(each, length) for each in downhill for length in _PROBE_LENGTHS]
+        if round_number == _ROUNDS_BEFORE_AXES and metric.axes is not None:
+            # Boxes and simplices have too many faces to be found a few at a time.
+            axes = np.vstack([np.eye(len(point.position)), np.ones_like(point.position)])
+            directions += [(axis, _PROBE_LENGTHS[0]) for axis in np.vstack([axes, -axes])]
+        probes = (
+            point.position + each * length * reach / (np.linalg.norm(metric.whiten_move(each)) or 1)
+            for each, length in directions
+        )
         found = filter(None, (find_face(projection, probe) for probe in probes))
         new = as_rows(*seen_from(point.position, found), is_cut=False)
-        if not (new[:, :-1] @ mean < 0).any():  # no new face would shorten the mean
+        bounds.append(bound)
+        if len(bounds) > _PATIENCE and bound > 0.9 * bounds[-_PATIENCE - 1]:
             break
         rows = np.vstack([rows, new])
     return Gap(bound, weights[: len(cuts)], weights[len(cuts) : given])
