@@ -108,3 +108,28 @@ def test_a_truncated_gaussian_has_the_derivative_of_its_quantiles():
     moves = -special.ndtri(special.ndtr(0.5) * special.ndtr(-normal))
     slopes = jax.jit(jax.grad(lambda noise: kernel.perturb(jnp.zeros(6), noise).sum()))(normal)
     assert_allclose(slopes, stats.norm.pdf(normal) / law.pdf(moves), rtol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [3, 2])
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_the_gradient_in_the_covariance(is_leaf, rank):
+    # Repeated eigenvalues leave the eigenvectors without a derivative.
+    covariance, a = np.diag([4.0, 4.0, rank - 2.0]), np.array([1.0, -2.0, rank - 2.0])
+
+    def risk(kernel):
+        x, key = np.zeros((2, 3)), jax.random.key(0)
+        return dro.sinkhorn_risk(lambda z: z @ a, key, x, kernel=kernel, radius=0.5)
+
+    if is_leaf:
+        gradient = jax.grad(risk)(dro.Gaussian(0.1, covariance=covariance)).covariance
+    else:
+        gradient = jax.grad(lambda c: risk(dro.Gaussian(0.1, covariance=c)))(covariance)
+    assert_allclose(gradient, np.outer(a, a) / 2 / np.sqrt(a @ covariance @ a), atol=1e-4)
+
+
+def test_a_kernel_follows_a_covariance_that_an_optimizer_changed():
+    kernel = dro.Clipped(dro.Gaussian(0.1, covariance=np.eye(3)))
+    kernel = jax.tree.map(lambda leaf: jnp.asarray(leaf) + 1, kernel)
+    a, x = np.array([1.0, 2.0, 3.0]), np.zeros((2, 3))
+    value = dro.sinkhorn_risk(lambda z: z @ a, jax.random.key(0), x, kernel=kernel, radius=0.5)
+    assert_allclose(value, 2 * np.sqrt(a @ (np.eye(3) + 1) @ a), rtol=1e-4)

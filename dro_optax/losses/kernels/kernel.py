@@ -4,8 +4,10 @@ That form lets one importance sampler, which only knows normal noise, serve ever
 """
 
 import abc
+import copy
 import dataclasses
 import math
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +53,10 @@ class Kernel(PytreeDataclass, abc.ABC):
     def check(self, x: PyTree) -> None:
         """Raises if the kernel cannot be centred on these rows."""
 
+    def prepared(self) -> Self:
+        """The kernel, with whatever it derives from its options brought up to date."""
+        return self
+
     def effective_radius(self, rho: ArrayLike, x: PyTree) -> Array:
         """Converts a bound ρ on the Sinkhorn discrepancy from the rows `x` into the `radius` ρ̄."""
         log_normalizers = jax.vmap(match_columns(self, x).log_normalizer)(as_floats(x))
@@ -87,6 +93,11 @@ class Clipped(Kernel):
 
     def check(self, x: PyTree) -> None:
         check_inside_box(self.lower, self.upper, x)
+
+    def prepared(self) -> Self:
+        kernel = copy.copy(self)
+        vars(kernel)["kernel"] = self.kernel.prepared()
+        return kernel
 
     def perturb(self, row: PyTree, noise: PyTree) -> PyTree:
         flat, unflatten = ravel_pytree(self.kernel.perturb(row, noise))

@@ -1,10 +1,11 @@
 """The Gaussian and Laplace kernels, which a box may truncate."""
 
 import abc
+import copy
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from dro_optax._common.arrays import PyTree, polynomial
 from dro_optax._common.checks import check_number
 from dro_optax.losses.batch.features import box, check_inside_box, per_feature
 from dro_optax.losses.batch.inputs import join_lists
+from dro_optax.losses.kernels.covariance import current_root, square_root
 from dro_optax.losses.kernels.kernel import Kernel
 
 
@@ -124,24 +126,6 @@ class _Separable(Kernel):
         return jnp.log(jnp.where(widths > 0, volumes, 1)).sum()
 
 
-def _square_root(covariance: Any) -> Any:
-    """F with FFᵀ = covariance, whose leading columns are zero if the rank is not full."""
-    is_concrete = not isinstance(covariance, jax.core.Tracer)
-    xp: Any = np if is_concrete else jnp
-    matrix = xp.asarray(covariance).astype(float)
-    if matrix.ndim != 2 or matrix.shape != matrix.T.shape:
-        raise ValueError(f"covariance must be a square matrix, got shape {matrix.shape}.")
-    # Factoring the correlations keeps features of very different units apart from rounding.
-    deviations = xp.sqrt(xp.abs(xp.diag(matrix)))
-    divisors = xp.where(deviations > 0, deviations, 1)
-    correlations = matrix / xp.outer(divisors, divisors)
-    values, vectors = xp.linalg.eigh(correlations)
-    if is_concrete and max(-values[0], np.abs(correlations - correlations.T).max()) > 1e-4:
-        raise ValueError("covariance must be symmetric and positive semi-definite.")
-    rounding = 8 * jnp.finfo(jnp.promote_types(covariance.dtype, "float32")).eps * values[-1]
-    return vectors * xp.outer(deviations, xp.sqrt(xp.where(values > rounding, values, 0)))
-
-
 @dataclasses.dataclass(frozen=True)
 class Gaussian(_Separable):
     """N(x, εI), the kernel of the cost ½‖z − x‖².
@@ -167,7 +151,14 @@ class Gaussian(_Separable):
             return
         if self.is_truncated:
             raise ValueError("A correlated kernel cannot be truncated; wrap it in dro.Clipped.")
-        object.__setattr__(self, "_root", _square_root(join_lists(self.covariance)))
+        object.__setattr__(self, "_root", square_root(join_lists(self.covariance)))
+
+    def prepared(self) -> Self:
+        if not isinstance(self.covariance, jax.Array):
+            return self
+        kernel = copy.copy(self)
+        vars(kernel)["_root"] = current_root(self.covariance, vars(self)["_root"])
+        return kernel
 
     def _from_normal(self, noise: Array) -> Array:
         return noise
@@ -201,7 +192,7 @@ class Gaussian(_Separable):
     def log_normalizer(self, row: PyTree) -> Array:
         if self.covariance is None:
             return super().log_normalizer(row)
-        factor = self._factor(row)
+        factor = self.prepared()._factor(row)
         axes = jnp.linalg.svdvals(self._widths(row)[:, None] * factor)
         is_axis = (factor != 0).any(0)[::-1] & (axes > 0)
         return jnp.log(jnp.where(is_axis, axes * self._unit_normalizer, 1)).sum()
