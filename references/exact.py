@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
-from scipy.special import log_ndtr, logsumexp
+from scipy.special import log_ndtr, logsumexp, ndtr
 
 # φ(T): the mean over rows of T·log E exp(loss/T).
 SoftMean = Callable[[float], float]
@@ -84,6 +84,23 @@ def quadratic(x: np.ndarray, curvatures: np.ndarray, variance: float) -> SoftMea
         return np.mean(x**2 @ (curvatures / slack)) / 2 - t / 2 * np.log(slack).sum()
 
     return phi
+
+
+def event(margins: np.ndarray) -> SoftMean:
+    """For the 0/1 loss of a half-space that lies so many standard deviations from each row."""
+    return lambda t: t * np.logaddexp(log_ndtr(margins), log_ndtr(-margins) + 1 / t).mean()
+
+
+def stumps(features, thresholds, jumps, x: np.ndarray, width: float) -> SoftMean:
+    """For Σ jump·(z[feature] > threshold), by listing each feature's intervals."""
+    cells = []
+    for feature in np.unique(features):
+        order = np.flatnonzero(features == feature)
+        order = order[np.argsort(thresholds[order])]
+        edges = (np.r_[-np.inf, thresholds[order], np.inf][None] - x[:, feature, None]) / width
+        masses = np.where(edges[:, :-1] > 0, -np.diff(ndtr(-edges)), np.diff(ndtr(edges)))
+        cells.append((np.r_[0, jumps[order].cumsum()][None], masses))
+    return lambda t: t * sum(logsumexp(losses / t, 1, masses).mean() for losses, masses in cells)
 
 
 def cross_entropy(logits: np.ndarray, root: np.ndarray) -> SoftMean:

@@ -56,6 +56,37 @@ def ridge_problems(width: int, rows: int = 16) -> dict[str, Problem]:
     }
 
 
+def event_problem(width: int, margin: float, rows: int = 16) -> Problem:
+    """The 0/1 loss of a half-space, which lies about `margin` standard deviations from the rows."""
+    rng = np.random.default_rng(0)
+    x, theta = 0.15 * rng.normal(size=(rows, width)), rng.normal(size=width)
+    theta /= np.linalg.norm(theta)
+    x += margin * EPSILON**0.5 * theta
+    return Problem(
+        lambda u: jnp.where(u < 0, 1.0, 0.0), x, theta, exact.event(x @ theta / EPSILON**0.5)
+    )
+
+
+def boosted_stumps(width: int, rows: int = 16) -> tuple[Callable, np.ndarray, exact.SoftMean]:
+    """A fitted scikit-learn model behind `pure_callback`, rows for it, and the exact φ."""
+    from sklearn.ensemble import GradientBoostingRegressor
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400 + rows, width)).astype(np.float32)
+    targets = np.sin(2 * x + np.arange(width)) @ rng.uniform(size=width)
+    model = GradientBoostingRegressor(n_estimators=40, max_depth=1, learning_rate=0.5, init="zero")
+    trees = [tree.tree_ for tree in model.fit(x[rows:], targets[rows:]).estimators_[:, 0]]
+    features, thresholds = np.array([(tree.feature[0], tree.threshold[0]) for tree in trees]).T
+    left, right = model.learning_rate * np.array([tree.value[1:, 0, 0] for tree in trees]).T
+    phi = exact.stumps(features.astype(int), thresholds, right - left, x[:rows], EPSILON**0.5)
+
+    def loss(z):
+        shape = jax.ShapeDtypeStruct((len(z),), z.dtype)
+        return jax.pure_callback(lambda z: model.predict(np.asarray(z)).astype(z.dtype), shape, z)
+
+    return loss, x[:rows], lambda t: left.sum() + phi(t)
+
+
 def squared_loss(theta, x, y):
     return (x @ theta - y) ** 2
 

@@ -68,6 +68,8 @@ RISKS = {
         sinkhorn(kernel=dro.PowerCost(0.5, 1.5), estimator=dro.MonteCarlo(8), chunk_size=16),
         None,
     ),
+    "annealed": (sinkhorn(estimator=dro.Annealed(2, 3)), None),
+    "mean_shift": (sinkhorn(estimator=dro.MeanShift()), None),
     "multilevel": (sinkhorn(estimator=dro.Multilevel(2), multiplier=3), None),
     "worst_case": (sinkhorn(worst), MEAN + 2 * NORM),
     "wasserstein": (wasserstein, MEAN + 2 * NORM),

@@ -207,7 +207,9 @@ def test_bad_input_is_named(options, message):
         risk(**options)
 
 
-@pytest.mark.parametrize("build", [dro.MonteCarlo, dro.ImportanceSampling, dro.Multilevel])
+@pytest.mark.parametrize(
+    "build", [dro.MonteCarlo, dro.ImportanceSampling, dro.Multilevel, dro.Annealed, dro.MeanShift]
+)
 @pytest.mark.parametrize("count", [-1, 2.5, 2**21])
 def test_counts_past_the_limits_are_refused(build, count):
     with pytest.raises(ValueError, match="static integer from"):
@@ -224,3 +226,15 @@ def test_sizes_past_the_limits_are_refused_while_tracing(function, shape, messag
 
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(evaluate, jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+@pytest.mark.parametrize("build", [dro.MonteCarlo, dro.ImportanceSampling, dro.Annealed])
+def test_the_stated_limit_on_samples_of_an_image(build):
+    def evaluate(count):
+        image = jax.ShapeDtypeStruct((1, 224, 224, 3), jnp.float32)
+        options = {"y": None, "estimator": build(count)}
+        return jax.eval_shape(lambda x: risk(lambda z: z[:, 0, 0, 0], x, **options), image)
+
+    assert evaluate(7000).shape == ()
+    with pytest.raises(ValueError, match="fewer samples"):
+        evaluate(7200)

@@ -15,21 +15,27 @@ KEY = jax.random.key(0)
 PROBLEMS = ridge_problems(1)
 X, THETA = PROBLEMS["linear"].x, PROBLEMS["linear"].theta
 GAUSSIAN = dro.Gaussian(EPSILON)
+OTHER_LINKS = {
+    "exponential": jnp.exp,
+    "bfloat16": lambda u: jax.lax.reduce_precision(u, 8, 7),
+    "event": lambda u: jnp.where(u > 2e7, 1.0, 0.0),
+    "logarithm": jnp.log,
+}
 
 
 def loss(name, z):
-    links = [problem.link for problem in PROBLEMS.values()] + [jnp.exp]
+    links = [problem.link for problem in PROBLEMS.values()] + list(OTHER_LINKS.values())
     return jax.lax.switch(name, links, z @ THETA)
 
 
 @functools.partial(jax.jit, static_argnames="estimator")
-def _worst_case(index, key, **options):
-    return dro.worst_case(functools.partial(loss, index), key, X, **options)
+def _worst_case(index, key, x, **options):
+    return dro.worst_case(functools.partial(loss, index), key, x, **options)
 
 
-def worst_case(name, budget, key=KEY, kernel=GAUSSIAN, **options):
-    index = [*PROBLEMS, "exponential"].index(name)
-    return _worst_case(index, key, kernel=kernel, radius=budget * EPSILON, **options)
+def worst_case(name, budget, key=KEY, kernel=GAUSSIAN, x=X, **options):
+    index = [*PROBLEMS, *OTHER_LINKS].index(name)
+    return _worst_case(index, key, x, kernel=kernel, radius=budget * EPSILON, **options)
 
 
 @pytest.mark.parametrize("budget", [0.1, 20.0])
@@ -65,16 +71,37 @@ def test_the_standard_error_matches_the_spread_over_keys(options):
 def test_plain_samples_cannot_support_a_large_budget(name):
     worst = worst_case(name, 5.0, estimator=dro.Multilevel(5))
     assert not worst.reliable
+    assert "biased" in worst.cause
     assert worst.multiplier == 0
 
 
-def test_a_saddle_in_many_directions_is_flagged_and_a_bowl_is_not():
+def test_without_refinement_a_saddle_is_flagged_and_a_bowl_is_not():
     def examine(curvatures):
         x, ball = np.zeros((16, 128)), {"kernel": dro.Gaussian(1.0), "radius": 20.0}
-        return dro.worst_case(lambda z: z**2 @ curvatures, KEY, x, **ball).reliable
+        ball["estimator"] = dro.ImportanceSampling(refine=False)
+        return dro.worst_case(lambda z: z**2 @ curvatures, KEY, x, **ball).doubt
 
     bowl, saddle = np.ones(128), np.linspace(-1, 1, 128)
-    assert jax.jit(jax.vmap(examine))(np.array([bowl, saddle])).tolist() == [True, False]
+    doubts = jax.jit(jax.vmap(examine))(np.array([bowl, saddle]))
+    assert doubts.tolist() == [dro.Doubt.NONE, dro.Doubt.BIAS]
+
+
+@pytest.mark.parametrize(
+    ("name", "offset", "deviation", "doubt"),
+    [
+        ("linear", 1e7, 0.01, dro.Doubt.ROUNDING),
+        ("linear", 1e3, 0.01, dro.Doubt.NONE),
+        ("event", 1e7, 0.01, dro.Doubt.ROUNDING),
+        ("bfloat16", 0.0, 0.001, dro.Doubt.ROUNDING),
+        ("bfloat16", 0.0, 0.5, dro.Doubt.NONE),
+        ("logarithm", 0.0, 0.5, dro.Doubt.NOT_A_NUMBER),
+    ],
+)
+def test_the_cause_of_an_unreliable_value_is_named(name, offset, deviation, doubt):
+    kernel = dro.Gaussian(deviation**2)
+    worst = worst_case(name, 2 * kernel.epsilon / EPSILON, kernel=kernel, x=X + offset)
+    assert (worst.doubt, worst.cause) == (doubt, doubt.advice)
+    assert worst.reliable == (doubt == dro.Doubt.NONE)
 
 
 def test_an_infinite_dual_is_not_reliable():
@@ -87,5 +114,6 @@ def test_an_infinite_dual_is_not_reliable():
     ):
         assert not worst.finite
         assert not worst.reliable
+        assert "infinite" in worst.cause
     assert worst_case("logistic", 0.01, kernel=dro.Laplace(0.01)).reliable
     assert worst_case("exponential", 0.0).reliable

@@ -23,7 +23,7 @@ def _typed_like_result(step: Callable[[PyTree], PyTree], state: PyTree) -> PyTre
     return jax.tree.map(lambda old, new: old + jnp.zeros_like(new), state, step(state))
 
 
-def _trace(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable, list[Array]]:
+def trace(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable, list[Array]]:
     """`traced(closure, *arguments)`, and the arrays that `function` closes over."""
     program, result = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr, structure = program.jaxpr, jax.tree.structure(result)
@@ -37,7 +37,7 @@ def _trace(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable
 
 def repeat(
     step: Callable[[Array, PyTree], PyTree],
-    count: int,
+    count: Array | int,
     state: PyTree,
     until: Callable[[PyTree], Array] | None = None,
 ) -> PyTree:
@@ -46,11 +46,15 @@ def repeat(
     `until(state)` tells when further steps would change nothing. Under `shard_map` they are still
     taken, since a loss may hold collectives that every device must reach.
     """
-    indices = np.arange(count, dtype=np.int32)
+    if not is_traced(count) and count == 0:
+        return state
     state = _typed_like_result(functools.partial(step, jnp.int32(0)), lax.stop_gradient(state))
     # With the closure held constant too, an outer `grad` has no loop to differentiate.
-    traced, closure = _trace(step, indices[0], state)
+    traced, closure = trace(step, np.int32(0), state)
     closure = [lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a for a in closure]
+    if is_traced(count):
+        return _repeat_traced(functools.partial(traced, closure), jnp.int32(count), state)
+    indices = np.arange(count, dtype=np.int32)
     if not is_traced((state, closure)):
         for index in indices:
             if until is not None and until(state):
@@ -66,13 +70,38 @@ def repeat(
     )[1]
 
 
+def _repeat_traced(step: Callable[[Array, PyTree], PyTree], count: Array, state: PyTree) -> PyTree:
+    if not is_in_shard_map():
+        return lax.fori_loop(jnp.int32(0), count, step, state)
+
+    def step_or_wait(index: Array, state: PyTree) -> PyTree:
+        return jax.tree.map(functools.partial(jnp.where, index < count), step(index, state), state)
+
+    state = _typed_like_result(functools.partial(step_or_wait, jnp.int32(0)), state)
+    return lax.fori_loop(jnp.int32(0), _most_of_any_device(count), step_or_wait, state)
+
+
+def _most_of_any_device(count: Array) -> Array:
+    return lax.pmax(count, jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def if_needed(is_needed: Array, function: Callable[[], Array]) -> Array:
+    """`function()` or else zero, with its derivatives. Under `shard_map` it always runs."""
+    if not is_traced(is_needed):
+        return function() if is_needed else jnp.zeros((), jax.eval_shape(function).dtype)
+    if is_in_shard_map():
+        return jnp.where(is_needed, function(), 0)
+    result = jax.eval_shape(function)
+    return lax.cond(is_needed, function, lambda: jnp.zeros(result.shape, result.dtype))
+
+
 def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _with_auto_closure(function: Callable[[PyTree], Array], example: PyTree) -> Callable:
     """A loop adds up gradients for what its body closes over, and cannot if that is Explicit."""
-    traced, closure = _trace(function, example)
+    traced, closure = trace(function, example)
     moved = [as_auto(array) for array in closure]
     return lambda argument: traced([restore(array) for array, restore in moved], argument)
 

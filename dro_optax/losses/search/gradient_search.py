@@ -23,6 +23,8 @@ class Search(NamedTuple):
     evidence: Array  # [rows], the sum of the gradients' lengths; zero until one is seen
     slope: Array  # [rows], the first seen
     shift: Array  # [rows], how far the row would move if its loss were linear
+    turn: Array  # [rows], the squared sine between the last gradient and the direction before it
+    steepening: Array  # [rows], the log of the last slope over the first
 
 
 def draws_to_search(steps: int) -> int:
@@ -64,7 +66,7 @@ def borrow_direction(direction: Array, evidence: Array, rows: Rows) -> Array:
 @jax.jit
 def _start(noise: Draws, rows: Rows) -> Ascent:
     random, zeros = expand(noise.columns(0, 1), rows.weights)[:, 0], jnp.zeros_like(rows.weights)
-    return start_ascent(random, (zeros, zeros, zeros))
+    return start_ascent(random, (zeros,) * 5)
 
 
 @jax.jit
@@ -86,8 +88,10 @@ def _draws(noise: Draws, found: Search, step: Array) -> tuple[Draws, Array]:
 
 @jax.jit
 def _observe(found: Search, gradient: Array, rows: Rows, dual: Dual) -> Probe:
-    slope, is_first = length_and_direction(gradient)[0], found.evidence == 0
-    evidence = found.evidence + slope
+    (slope, heading), is_first = length_and_direction(gradient), found.evidence == 0
+    evidence, is_compared = found.evidence + slope, (found.slope > 0) & (slope > 0)
+    turn = jnp.where(is_compared, 1 - jnp.sum(heading * found.direction, -1) ** 2, 0)
+    before, after = (jnp.log(jnp.where(is_compared, each, 1)) for each in (found.slope, slope))
     # Far out, a curved loss is steep; only the first slope, at the row, predicts the shift.
     slope = jnp.where(rows.max(found.slope) > 0, found.slope, slope)
     typical = gaussian_temperature(slope, rows, jnp.full((), 0.5, slope.dtype))
@@ -97,4 +101,5 @@ def _observe(found: Search, gradient: Array, rows: Rows, dual: Dual) -> Probe:
         shift = jnp.where(typical > 0, jnp.maximum(slope, typical) / dual.temperature, 0)
     # The gradients are noisy, so all after the first are averaged in by ever shorter strides.
     position = jnp.where(is_first[:, None], 0, found.direction)
-    return Probe(position, gradient, is_first, (evidence, slope, jnp.minimum(shift, 1e6)))
+    notes = evidence, slope, jnp.minimum(shift, 1e6), turn, after - before
+    return Probe(position, gradient, is_first, notes)

@@ -17,7 +17,7 @@ _MOST_FRESH_NUMBERS = 2**22
 _ROWS_PER_SET = 32
 _LEAST_SETS = 8  # signs do not change a square, so rows of one set err alike in a bowl
 # The fractional parts of the golden ratio and of √2, in 32 bits.
-_IRRATIONAL_STRIDES = np.array([[[0x9E3779B9, 0x6A09E667]]], np.uint32)
+_IRRATIONAL_STRIDES = np.array([0x9E3779B9, 0x6A09E667], np.uint32)
 
 
 class Draws(NamedTuple):
@@ -55,6 +55,17 @@ def sets_of(sets: Array | None, numbers: Array) -> Array | None:
     return sets if sets is None or len(sets) == 1 else sets[numbers % len(sets)]
 
 
+def take_columns(draws: Draws, columns: Array) -> Draws:
+    """Each row's own choice [rows, count] among its draws."""
+    assert draws.sets is not None
+    owners = jnp.arange(len(columns), dtype=columns.dtype)[:, None] % len(draws.sets)
+    steps, scales = jax.tree.map(
+        lambda factors: jnp.take_along_axis(factors, columns, 1, mode="clip"),
+        (draws.steps, draws.scales),
+    )
+    return draws._replace(sets=draws.sets[owners, columns], steps=steps, scales=scales)
+
+
 def _spread(sets: Array, rows: int, like: Array) -> Array:
     """[rows, ...], or [1, ...] if all rows share one set."""
     if len(sets) in (1, rows):
@@ -66,9 +77,9 @@ def _spread(sets: Array, rows: int, like: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def draw(
-    key: Array, rows: Rows, count: int, width: int, copies: int, extra: int, is_shared: bool
+    key: Array, rows: Rows, count: int, width: int, extra: int, num_uniforms: int, is_shared: bool
 ) -> tuple[Draws, Array]:
-    """Noise for extra + copies·count samples of each row, and uniforms [rows, copies, 2].
+    """Noise for extra + count samples of each row, and uniforms [rows, num_uniforms].
 
     A row's draws depend on its place in the whole batch, and not on how that is split.
     """
@@ -77,18 +88,18 @@ def draw(
     affordable = min(wanted, _MOST_FRESH_NUMBERS // (count * width))
     num_sets = 1 if is_shared else min(total, max(1, affordable))
     sign_words = 0 if is_shared or num_sets == total else -(-width // 32)
-    count = extra + copies * count
+    count += extra
 
     # One call serves all three needs, because each call to the generator is compiled anew.
-    sizes = np.cumsum([num_sets * count * width, 2 * copies, total * sign_words])
+    sizes = np.cumsum([num_sets * count * width, num_uniforms, total * sign_words])
     bits = replicated(jax.random.bits(key, (int(sizes[-1]),), jnp.uint32), rows)
     normals, uniforms, words = jnp.split(bits, sizes[:-1])
     normals, places = normals.reshape(num_sets, count, width), rows.places()
     if size < total:
         normals = normals[places[:num_sets] % num_sets]
     # Irrational steps leave each row's numbers uniform, and spread the rows' numbers evenly.
-    strides = places.astype(jnp.uint32)[:, None, None] * _IRRATIONAL_STRIDES
-    uniforms = uniforms.reshape(1, copies, 2) + strides
+    strides = places.astype(jnp.uint32)[:, None] * np.resize(_IRRATIONAL_STRIDES, (1, num_uniforms))
+    uniforms = uniforms[None] + strides
     normals, uniforms = (((each >> 9).astype(dtype) + 0.5) / 2**23 for each in (normals, uniforms))
     # XLA would evaluate erf_inv again for every row that shares a set, but it stores a quotient.
     halves = jnp.where(normals < 0.5, -(0.5**0.5), 0.5**0.5).astype(dtype)
@@ -98,6 +109,17 @@ def draw(
     words = rows.own(words.reshape(total, sign_words, 1))
     flips = (words >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
     return Draws(sets, 1 / (1 - 2 * flips.reshape(size, -1)[:, :width].astype(dtype))), uniforms
+
+
+def substream(key: Array, stream: int, step: Array | int = 0) -> Array:
+    """A key for each `stream`, and `step` below 2²⁰. Unlike `fold_in`, it compiles no generator.
+
+    JAX's generators are ciphers, so keys need only differ.
+    """
+    words = jax.random.key_data(key)
+    change = (jnp.uint32(stream << 20) + jnp.uint32(step)) * _IRRATIONAL_STRIDES[0]
+    words += change * np.eye(len(words), dtype=np.uint32)[0]
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
 
 
 def normal_quantile(levels: Array) -> Array:

@@ -1,6 +1,7 @@
 """Each row's loss as a function of standard normal noise, evaluated in bounded memory."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -15,6 +16,7 @@ from dro_optax.losses.batch.loops import map_rows
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.kernels.separable import Gaussian
 from dro_optax.losses.search import noise
+from dro_optax.losses.search.ascent import evaluator, has_gradient
 from dro_optax.losses.search.noise import Draws
 
 
@@ -37,11 +39,33 @@ class PerturbedLoss:
 
     is_noise_shared = False
 
-    def draw(self, key: Array, count: int, copies: int = 1, extra: int = 0) -> tuple[Draws, Array]:
-        """Noise for extra + copies·count samples of each row, and uniforms [rows, copies, 2]."""
+    def draw(
+        self, key: Array, count: int, extra: int = 0, uniforms: int = 2
+    ) -> tuple[Draws, Array]:
+        """Noise for extra + count samples of each row, and uniform numbers [rows, uniforms]."""
         rows, width = self.batch.rows, self.batch.width
-        check_row_size(extra + copies * count, width)
-        return noise.draw(key, rows, count, width, copies, extra, self.is_noise_shared)
+        check_row_size(count, width)
+        return noise.draw(key, rows, count, width, extra, uniforms, self.is_noise_shared)
+
+    def draw_points(self, key: Array, count: int) -> tuple[Array, Array]:
+        """Noise as one array [rows, count, width], and uniform numbers [rows, count, 2]."""
+        rows = self.batch.rows
+        draws, uniforms = noise.draw(key, rows, count, self.batch.width, 0, 2 * count, False)
+        return noise.expand(draws, rows.weights), uniforms.reshape(-1, count, 2)
+
+    @functools.cached_property
+    def has_gradient(self) -> bool:
+        """False for a loss that JAX cannot differentiate, or whose gradient is zero by its form."""
+        return has_gradient(lambda points: self.losses(Draws(points)), self.origin())
+
+    def origin(self) -> Array:
+        """[rows, 1, width]: the noise that leaves each row where it is."""
+        batch = self.batch
+        return jnp.zeros_like(batch.rows.weights, shape=(batch.size, 1, batch.width))
+
+    def inputs(self, draws: Draws) -> PyTree:
+        """What `loss_fn` receives, with leaves [rows, count, ...]."""
+        return self._inputs(self.batch, draws, None)
 
     def points(self, draws: Draws) -> PyTree:
         """The perturbed rows, [rows, count, ...]."""
@@ -53,6 +77,8 @@ class PerturbedLoss:
 
     def slopes(self, draws: Draws, mix: Array) -> Array:
         """[rows, width]: the gradients with respect to the noise, combined by `mix` [count]."""
+        if not self.has_gradient:
+            return self.origin()[:, 0]
 
         def slopes(batch: Batch, draws: Draws) -> Array:
             def total(offset: Array) -> Array:
@@ -64,6 +90,17 @@ class PerturbedLoss:
 
         return jax.lax.stop_gradient(self._in_chunks(slopes, draws))
 
+    def losses_and_slopes(self, points: Array) -> tuple[Array, Array]:
+        """At points [rows, count, width] in the noise. Slopes that are not finite become zero."""
+
+        def both(batch: Batch, draws: Draws) -> tuple[Array, Array]:
+            assert draws.sets is not None
+            evaluate = evaluator(lambda points: self._losses(batch, Draws(points)), draws.sets)
+            losses, slopes = evaluate(draws.sets)
+            return losses, jnp.where(jnp.isfinite(slopes), slopes, 0)
+
+        return self._in_chunks(both, Draws(points))
+
     def _inputs(self, batch: Batch, draws: Draws, offset: Array | None) -> PyTree:
         return _perturb(self.kernel, batch, draws, offset)
 
@@ -73,14 +110,18 @@ class PerturbedLoss:
     def _losses(self, batch: Batch, draws: Draws, offset: Array | None = None) -> Array:
         return batch.losses(self.loss_fn, self._inputs(batch, draws, offset))
 
-    def _in_chunks(self, function: Callable[[Batch, Draws], Array], draws: Draws) -> Array:
-        def on_chunk(chunk: tuple[Batch, Draws, Array]) -> Array:
+    def _in_chunks(self, function: Callable[[Batch, Draws], PyTree], draws: Draws) -> PyTree:
+        is_shared = draws.sets is not None and len(draws.sets) < self.batch.size
+
+        def on_chunk(chunk: tuple[Batch, Draws, Array]) -> PyTree:
             batch, factors, numbers = chunk
-            is_whole = batch is self.batch
-            sets = draws.sets if is_whole else noise.sets_of(draws.sets, numbers)
+            if not is_shared:
+                return function(batch, factors)
+            sets = draws.sets if batch is self.batch else noise.sets_of(draws.sets, numbers)
             return function(batch, factors._replace(sets=sets))
 
-        rows = self.batch, draws._replace(sets=None), jnp.arange(self.batch.size)
+        own = draws._replace(sets=None) if is_shared else draws
+        rows = self.batch, own, jnp.arange(self.batch.size)
         width = self._input_width()
         return map_rows(
             on_chunk, rows, count=draws.per_row, width=width, chunk_size=self.chunk_size
@@ -128,6 +169,7 @@ def _map_then_perturb(
 
 def make_perturbed_loss(loss: BatchLoss, kernel: Kernel) -> PerturbedLoss:
     kernel.check(loss.x)
+    kernel = kernel.prepared()
     if loss.linear is None:
         return PerturbedLoss(loss.loss_fn, loss.batch, kernel, loss.chunk_size)
     if not isinstance(kernel, Gaussian) or kernel.is_truncated:

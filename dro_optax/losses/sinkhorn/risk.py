@@ -15,14 +15,14 @@ from dro_optax.losses.batch.rows import AxisName
 from dro_optax.losses.dual import Dual, make_dual
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.search.perturbed_loss import make_perturbed_loss
+from dro_optax.losses.sinkhorn.audit import Doubt, audit, has_finite_dual
 from dro_optax.losses.sinkhorn.diagnostics import (
     WorstCase,
     check_samples_fit,
     examine,
-    has_finite_dual,
 )
 from dro_optax.losses.sinkhorn.estimators.estimator import Estimator, check_estimator
-from dro_optax.losses.sinkhorn.estimators.sampling import DEFAULT_ESTIMATOR, ImportanceSampling
+from dro_optax.losses.sinkhorn.estimators.importance import DEFAULT_ESTIMATOR, ImportanceSampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +82,6 @@ class Sinkhorn(AmbiguitySet):
 
     def worst_case(self, loss: BatchLoss, key: Array) -> WorstCase:
         check_samples_fit(loss.batch, self._estimator)
-        return self._examine(loss, key)
-
-    def _examine(self, loss: BatchLoss, key: Array) -> WorstCase:
         return examine(
             make_perturbed_loss(loss, self.kernel), key, self._dual(loss), self._estimator
         )
@@ -96,7 +93,9 @@ class Sinkhorn(AmbiguitySet):
         return self.kernel.perturb(row, noise)
 
     def with_samples(self, count: int) -> Self:
-        return dataclasses.replace(self, estimator=self.estimator or ImportanceSampling(count))
+        return dataclasses.replace(
+            self, estimator=(self.estimator or ImportanceSampling(count)).smooth()
+        )
 
     def is_finite(self, loss: BatchLoss, key: Array, multiplier: Array) -> Array:
         perturbed, temperature = (
@@ -106,7 +105,8 @@ class Sinkhorn(AmbiguitySet):
         return has_finite_dual(perturbed, key, self._dual(loss), temperature)[0]
 
     def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
-        return self._examine(loss, key).reliable
+        perturbed = make_perturbed_loss(loss, self.kernel)
+        return audit(perturbed, key, self._dual(loss), self._estimator).doubt == Doubt.NONE.value
 
 
 def sinkhorn_risk(
@@ -138,7 +138,7 @@ def sinkhorn_risk(
         kernel: where rows may move, such as `Gaussian(epsilon)`.
         radius: ρ̄. The worst case may diverge from the kernel by ρ̄/ε nats on average.
         multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
-        estimator: `ImportanceSampling`, `MonteCarlo` or `Multilevel`.
+        estimator: `ImportanceSampling`, `Annealed`, `MeanShift`, `MonteCarlo` or `Multilevel`.
         where: [n], False for rows to leave out. They may hold NaN.
         weights: [n], relative weights of the rows.
         linear: the matrix of a model's first, linear map. `loss_fn` then receives `x @ linear`
@@ -179,7 +179,7 @@ def worst_case(
 ) -> WorstCase:
     """The value of `sinkhorn_risk` for the same arguments, with its samples and diagnostics.
 
-    The diagnostics take about ten times as many evaluations as the value. `Multilevel` has no
+    The diagnostics cost twenty or more times as much as the value. `Multilevel` has no
     weighted samples, so it is replaced by the `MonteCarlo` estimator that it is unbiased for.
 
     Examples:

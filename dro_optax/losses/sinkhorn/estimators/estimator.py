@@ -1,6 +1,6 @@
 """The base of all estimators."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from dro_optax.losses.search.perturbed_loss import PerturbedLoss
 
 
 class Sampled(NamedTuple):
-    """Independent copies of an estimator's samples, side by side, and the T of them all."""
+    """An estimator's draws, the losses at them, and their T."""
 
     draws: Draws
     samples: WeightedSamples
@@ -52,14 +52,15 @@ class Estimator:
         """
         raise NotImplementedError(f"{type(self).__name__} must define draw.")
 
-    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual, copies: int = 1) -> Sampled:
-        """The losses at so many independent copies of the draws."""
+    def smooth(self) -> Self:
+        """The nearest estimator whose value is smooth for a fixed key, and has its own gradient."""
+        return self
+
+    def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> Sampled:
+        """The losses at the draws."""
         batch = perturbed.batch
-        keys = jax.random.split(jax.random.fold_in(key, batch.rows.first), copies)
-        noise, log_ratio = jax.tree.map(
-            lambda *parts: jnp.hstack(parts).astype(batch.dtype),
-            *(self.draw(perturbed, each, dual) for each in keys),
-        )
+        drawn = self.draw(perturbed, jax.random.fold_in(key, batch.rows.first), dual)
+        noise, log_ratio = jax.tree.map(lambda part: jnp.asarray(part).astype(batch.dtype), drawn)
         if noise.ndim != 3 or noise.shape[::2] != (batch.size, batch.width):
             raise ValueError(
                 f"draw must return noise of shape ({batch.size}, count, {batch.width}), "

@@ -16,7 +16,7 @@ import scipy.interpolate
 from jax import Array
 from jax.lax import stop_gradient
 
-from dro_optax._common.arrays import argmax, normalize_masses
+from dro_optax._common.arrays import argmax, length_and_direction, normalize_masses, per_row
 from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.dual import (
     Dual,
@@ -30,7 +30,6 @@ from dro_optax.losses.search.gradient_search import (
     Search,
     borrow_direction,
     draws_to_search,
-    search,
 )
 from dro_optax.losses.search.noise import Draws, components, normal_quantile
 from dro_optax.losses.search.perturbed_loss import PerturbedLoss
@@ -39,6 +38,7 @@ from dro_optax.losses.sinkhorn.estimators.widening import (
     probe_ratios,
     radial_model,
     widen_across,
+    widening_log_ratio,
 )
 
 _CROSS_PROBES = 4
@@ -61,7 +61,35 @@ class Proposal(NamedTuple):
     deviations: Array  # [rows, 2]
     widening: Array  # [rows]: the variance across the line, less one
     normalizing: Array  # [rows], from 0 to 1: how far to rescale the ratios to a mean of one
+    cross_variance: Array  # [rows], of loss/T across the line; zero for a loss of one linear score
     temperature: Array
+
+    def from_normal(self, noise: Array) -> Array:
+        """Draws [rows, count, width] from standard normal ones, taking the two modes in turn."""
+        turns = 1, noise.shape[1] // 2
+        lengthwise = jnp.sum(noise * self.direction[:, None], -1)
+        steps = jnp.tile(self.means, turns) + jnp.tile(self.deviations, turns) * lengthwise
+        scales = jnp.sqrt(1 + self.widening[:, None])
+        moves = (steps - scales * lengthwise)[..., None] * self.direction[:, None]
+        return per_row(scales, noise) * noise + moves
+
+    def log_densities(self, points: Array) -> tuple[Array, Array]:
+        """Of the mixture, and of each draw's own mode, over the kernel's: [rows, count] each."""
+        steps = jnp.sum(points * self.direction[:, None], -1)
+        widening, squares = self.widening[:, None], jnp.sum(points**2, -1) - steps**2
+        across = -widening_log_ratio(widening, squares / (1 + widening), points.shape[-1] - 1)
+        first, second = _log_densities_along(self, steps)
+        own = jnp.where(jnp.arange(steps.shape[1])[None] % 2 == 0, first, second)
+        return across - mixture_log_ratio(first, second), across + own
+
+
+def _log_densities_along(proposal: Proposal, steps: Array) -> tuple[Array, Array]:
+    """Each mode's density over the kernel's, at positions [rows, count] on the line."""
+    means, deviations = proposal.means[..., None], proposal.deviations[..., None]
+    # steps − standardised steps, written so that it is exactly zero where nothing is shifted.
+    difference = (steps[:, None] * (deviations - 1) + means) / deviations
+    log_densities = difference * (steps[:, None] - difference / 2) - jnp.log(deviations)
+    return log_densities[:, 0], log_densities[:, 1]
 
 
 def draws_to_fit(search_steps: int) -> int:
@@ -69,12 +97,33 @@ def draws_to_fit(search_steps: int) -> int:
     return draws_to_search(search_steps) + _CROSS_PROBES
 
 
-def fit_proposal(perturbed: PerturbedLoss, noise: Draws, dual: Dual, search_steps: int) -> Proposal:
-    dual, rows = stop_gradient((dual, perturbed.batch.rows))
-    found = search(perturbed, noise, rows, dual, search_steps)
-    draws, stretch = _probe_draws(noise, found, rows, draws_to_search(search_steps))
+def fit_proposal(
+    perturbed: PerturbedLoss, noise: Draws, dual: Dual, found: Search, used: int, rise: Array | None
+) -> Proposal:
+    """Along the direction `found`, with the draws of `noise` after the first `used`.
+
+    If a `rise` [rows, width] was found, one mode goes there instead, and one stays at the row: the
+    probes are too far apart to place a jump in the loss.
+    """
+    rows = stop_gradient(perturbed.batch.rows)
+    if rise is not None:
+        distance, direction = length_and_direction(rise)
+        direction = jnp.where(distance[:, None] > 0, direction, found.direction)
+        found = found._replace(direction=direction)
+    draws, stretch = _probe_draws(noise, found, rows, used)
     probes = stop_gradient(perturbed.losses(draws))
-    return _fit_to_probes(probes, draws.direction, stretch, rows, dual)
+    proposal = _fit_to_probes(probes, draws.direction, stretch, rows, dual)
+    return proposal if rise is None else _with_mode_at(proposal, distance, rows)
+
+
+@jax.jit
+def _with_mode_at(proposal: Proposal, distance: Array, rows: Rows) -> Proposal:
+    zeros = jnp.zeros_like(distance)
+    means = jnp.stack([zeros, distance], 1)
+    placed = proposal._replace(
+        means=means, deviations=jnp.ones_like(means), widening=zeros, normalizing=zeros
+    )
+    return jax.tree.map(lambda *both: jnp.where(rows.any(distance > 0), *both), placed, proposal)
 
 
 def _constant(array: np.ndarray, like: Array) -> Array:
@@ -149,7 +198,10 @@ def _fit_to_probes(
     # that mean says nothing, and dividing by it would be a bias.
     normalizing = jnp.where(is_straight, 0, jnp.clip(2 - tilted.divergence / 0.05, 0, 1))
     widening = jnp.where(is_straight, 0, fit_widening(lengths, temperature, dimensions))
-    return Proposal(direction, means, deviations, widening, normalizing, temperature)
+    cross_variance = jnp.var(across / jnp.maximum(temperature, 1e-30), -1)
+    return Proposal(
+        direction, means, deviations, widening, normalizing, cross_variance, temperature
+    )
 
 
 def _split_modes(probabilities: Array, spacing: Array, pull: Array) -> Array:
@@ -192,38 +244,33 @@ def draw_from(proposal: Proposal, noise: Draws, jitter: Array, used: int) -> tup
     """Two samples for each draw of `noise` after the first `used`, and their log ratios.
 
     Steps along the line are stratified and mirrored about each mean. Each step is used with both
-    signs of the noise across it. `jitter` is [rows, copies, 2], for independent blocks of samples.
+    signs of the noise across it. `jitter` is [rows, 2], and uniform.
     """
     plain = noise.columns(used, noise.per_row - used)
     across = plain.sets
     assert across is not None
-    (rows, copies, _), (_, count, width) = jitter.shape, across.shape
-    strata, dtype = count // copies // 4, across.dtype
-    offsets = (jitter[..., :1, None] + jnp.array([0, 0.5], dtype).reshape(1, 1, 2, 1)) % 1
-    levels = (jnp.arange(strata, dtype=dtype).reshape(1, 1, 1, -1) + offsets) / (2 * strata)
+    rows, (_, count, width) = len(jitter), across.shape
+    strata, dtype = count // 4, across.dtype
+    offsets = (jitter[:, :1, None] + jnp.array([[[0], [0.5]]], dtype)) % 1
+    levels = (jnp.arange(strata, dtype=dtype)[None, None] + offsets) / (2 * strata)
     scores = normal_quantile(levels)
     scores = jnp.concatenate([scores, -scores], -1)
-    steps = proposal.means[:, None, :, None] + proposal.deviations[:, None, :, None] * scores
-    steps = steps.reshape(rows, copies, 1, -1)
+    steps = proposal.means[..., None] + proposal.deviations[..., None] * scores
+    steps = steps.reshape(rows, count)
 
-    means, deviations = proposal.means[:, None, :, None], proposal.deviations[:, None, :, None]
-    # steps − standardised steps, written so that it is exactly zero where nothing is shifted.
-    difference = (steps * (deviations - 1) + means) / deviations
-    log_densities = difference * (steps - difference / 2) - jnp.log(deviations)
-    log_ratio = mixture_log_ratio(log_densities[:, :, :1], log_densities[:, :, 1:])
+    log_ratio = mixture_log_ratio(*_log_densities_along(proposal, steps))
     excess = jnp.expm1(log_ratio).mean(-1, keepdims=True)
-    log_ratio -= proposal.normalizing.reshape(rows, 1, 1, 1) * jnp.log1p(jnp.clip(excess, -0.9, 9))
+    log_ratio -= proposal.normalizing[:, None] * jnp.log1p(jnp.clip(excess, -0.9, 9))
 
     def twice(array: Array, sign: int = 1) -> Array:
-        array = array.reshape(len(array), copies, 1, count // copies, *array.shape[2:])
-        return jnp.concatenate([array, sign * array], 2).reshape(len(array), -1, *array.shape[4:])
+        return jnp.hstack([array, sign * array])
 
     lengthwise, squares = components(plain, proposal.direction)
-    scales, cross_ratio = widen_across(proposal.widening, squares, jitter[..., 1], width - 1)
+    scales, cross_ratio = widen_across(proposal.widening, squares, jitter[:, 1:], width - 1)
     scales = scales if scales.shape[1] == 1 else twice(scales)
-    steps = twice(steps.reshape(rows, count)) - scales * twice(lengthwise, -1)
+    steps = twice(steps) - scales * twice(lengthwise, -1)
     draws = Draws(twice(across, -1), noise.signs, proposal.direction, steps, scales)
-    return draws, twice(log_ratio.reshape(rows, count) + cross_ratio)
+    return draws, twice(log_ratio + cross_ratio)
 
 
 @jax.jit

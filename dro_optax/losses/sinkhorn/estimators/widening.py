@@ -81,14 +81,19 @@ def widen_across(
 
     A draw's length is independent of its direction, so it can be replaced by a stratified one.
     Otherwise rows that share noise would all be too long, or all too short. `jitter` is
-    [rows, copies].
+    [rows, 1].
     """
     widening, variances = widening[:, None], 1 + widening[:, None]
     if dimensions >= _LEAST_STRATIFIED:
-        pairs = squares.shape[1] // jitter.shape[1] // 2
+        pairs = squares.shape[1] // 2
         offsets = jnp.asarray(np.arange(pairs) * (3**0.5 - 1) / 2 % 1, jitter.dtype)
-        scores = normal_quantile((jitter[..., None] + offsets[None, None]) % 1)
+        scores = normal_quantile((jitter + offsets[None]) % 1)
         scores = jnp.stack([scores, -scores], -1).reshape(squares.shape)
         stratified = dimensions * jnp.exp(polynomial(_log_quantile_polynomial(dimensions), scores))
         variances, squares = variances * stratified / squares, stratified
-    return jnp.sqrt(variances), (dimensions * jnp.log1p(widening) - widening * squares) / 2
+    return jnp.sqrt(variances), widening_log_ratio(widening, squares, dimensions)
+
+
+def widening_log_ratio(widening: Array, squares: Array, dimensions: int) -> Array:
+    """The kernel's density over the widened one's, for these squared lengths before widening."""
+    return (dimensions * jnp.log1p(widening) - widening * squares) / 2
