@@ -73,7 +73,7 @@ def skwdro_dual(
     peer._lam.data.fill_(share * multiplier / 2)
     constant = -temperature * x.shape[1] / 2 * np.log(1 - share)
     samples = peer.generate_zetas() if is_fixed else ()
-    return lambda: peer(x, labels, *samples) + constant
+    return lambda rows=slice(None): peer(x[rows], labels[rows], *samples) + constant
 
 
 def with_gradient(model, objective: Objective) -> Callable[[], float]:
