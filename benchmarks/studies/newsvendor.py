@@ -27,12 +27,10 @@ GRIDS = study.grids(
     budgets=[0.0, 0.01, 0.1],
     distances=[0.003, 0.01, 0.03, 0.1, 0.2, 0.4],
     nats=[0.001, 0.003, 0.01, 0.03, 0.1, 0.2],
+    estimator=dro.ImportanceSampling(64),
     lower=0.0,
 )
-OPTIONS = {
-    "project": optax.projections.projection_non_negative,
-    "estimator": dro.ImportanceSampling(64),
-}
+OPTIONS = {"project": optax.projections.projection_non_negative}
 
 
 def lost_profits(draw, grid):

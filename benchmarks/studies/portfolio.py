@@ -25,6 +25,7 @@ GRIDS = study.grids(
     budgets=[0.1, 1.0],
     distances=[0.01, 0.04, 0.15],
     nats=[0.01, 0.08, 0.5],
+    estimator=dro.ImportanceSampling(32),
 )
 
 
@@ -47,7 +48,7 @@ def excesses(rows, assets, grid):
         "constraints": {"type": "eq", "fun": lambda w: sum(w) - 1},
     }
     best = optimize.minimize(true_objective, start["weights"], **simplex, tol=1e-10).fun
-    options = {"score": score, "project": onto_simplex, "estimator": dro.ImportanceSampling(32)}
+    options = {"score": score, "project": onto_simplex}
     for trial in range(TRIALS):
         returns, key = (
             asset_returns(np.random.default_rng(trial), rows, assets),

@@ -1,37 +1,38 @@
-"""What the three studies share: the six methods, their grids, and how results are shown."""
+"""What the studies share: the six methods, their grids, and how results are shown."""
 
-from typing import NamedTuple
+from importlib import metadata
 
 import numpy as np
 
 import dro_optax as dro
 
 
-class Grid(NamedTuple):
-    kernels: list
-    radii: np.ndarray  # [kernels, r]
-
-
-def grids(blurs, budgets, distances, nats, **box) -> dict[str, Grid]:
+def grids(
+    blurs, budgets, distances, nats, estimator=None, **box
+) -> dict[str, list[dro.AmbiguitySet]]:
     """Candidates for each method. Both Sinkhorn kernels get noise of deviation `blurs`."""
 
     def sinkhorn(kernel, epsilons):
-        return Grid([kernel(float(e), **box) for e in epsilons], np.outer(epsilons, budgets))
+        return [
+            dro.Sinkhorn(kernel(e, **box), e * b, estimator=estimator)
+            for e in epsilons
+            for b in budgets
+        ]
 
     return {
-        "Sample average": Grid([dro.SampleAverage()], np.zeros((1, 1))),
-        "KL": Grid([dro.KL()], np.array([nats])),
-        "1-Wasserstein": Grid([dro.Wasserstein(1.0, **box)], np.array([distances])),
-        "2-Wasserstein": Grid([dro.Wasserstein(2.0, **box)], np.array([distances])),
+        "Sample average": [dro.SampleAverage()],
+        "KL": [dro.KL(radius=radius) for radius in nats],
+        "1-Wasserstein": [dro.Wasserstein(1.0, radius, **box) for radius in distances],
+        "2-Wasserstein": [dro.Wasserstein(2.0, radius, **box) for radius in distances],
         "1-Sinkhorn": sinkhorn(dro.Laplace, np.array(blurs) / 2**0.5),
         "2-Sinkhorn": sinkhorn(dro.Gaussian, np.array(blurs) ** 2),
     }
 
 
-def fit_by_cross_validation(loss_fn, start, key, x, grid: Grid, score=None, **options):
+def fit_by_cross_validation(loss_fn, start, key, x, candidates, score=None, folds=3, **options):
     problem, options = (loss_fn, start, key, x), options | {"progress": False}
-    best = dro.cross_validate(*problem, **grid._asdict(), folds=3, score=score, **options)
-    return dro.solve(*problem, kernel=best.kernel, radius=best.radius, **options).params
+    best = dro.cross_validate(*problem, candidates=candidates, folds=folds, score=score, **options)
+    return dro.solve(*problem, ambiguity=best.ambiguity, audit=False, **options).params
 
 
 def mean_and_error(trials) -> tuple[np.ndarray, np.ndarray]:
@@ -41,3 +42,8 @@ def mean_and_error(trials) -> tuple[np.ndarray, np.ndarray]:
 
 def cell(trials) -> str:
     return "{:.1f} ± {:.1f}".format(*mean_and_error(trials))
+
+
+def shipped_file(package: str, name: str):
+    """A data file of an installed package, which is not imported and so needs no dependencies."""
+    return metadata.distribution(package).locate_file(f"{package}/datasets/data/{name}")

@@ -77,19 +77,22 @@ def _radius_for_coverage(
     # With k splits, a new one beats the j-th smallest of them with probability j / (k + 1).
     allowed = len(splits) - min(math.ceil(level * (len(splits) + 1) - 1e-9), len(splits))
 
-    @functools.cache
+    # A split that is covered stays so at larger radii, which spares most of the fits.
+    missed_up_to, covered_from = np.full(len(splits), -np.inf), np.full(len(splits), np.inf)
+
     def count_misses(radius: float) -> int:
-        misses = 0
-        for training, held_out in splits:
+        for fold in np.flatnonzero((missed_up_to < radius) & (radius < covered_from)):
+            if np.sum(radius <= missed_up_to) > allowed:
+                break
+            training, held_out = splits[int(fold)]
             fit = task.fit(with_radius(ambiguity, radius), training, show)
             estimate = task.estimate(fit, is_audited=False, copies=1)
             if not np.isfinite(estimate.value):
                 raise ValueError(f"No value at radius {radius:g}: {estimate.status.value}.")
             loss = held_out_score(task, fit, held_out, None)
-            misses += not loss <= estimate.value + 1e-9 * abs(loss)
-            if misses > allowed:
-                break
-        return misses
+            is_covered = loss <= estimate.value + 1e-9 * abs(loss)
+            (covered_from if is_covered else missed_up_to)[fold] = radius
+        return int(np.sum(radius <= missed_up_to))
 
     def covers(radius: float) -> bool:
         return count_misses(radius) <= allowed

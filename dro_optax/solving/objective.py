@@ -17,7 +17,7 @@ from dro_optax.losses.batch.batch import BatchLoss, LossFn, make_batch
 from dro_optax.losses.reweighting.sample_average import SampleAverage
 from dro_optax.solving.inputs import Data
 from dro_optax.solving.numerics.metric import Sensitivity
-from dro_optax.solving.numerics.minimize import MOST_DENSE
+from dro_optax.solving.numerics.problem import MOST_DENSE
 from dro_optax.solving.programs import TreeShape, bind, fingerprint, jit_for_one_use
 
 _MOST_MEASURED_ROWS = 2**16

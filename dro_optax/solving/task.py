@@ -20,7 +20,8 @@ from dro_optax.solving.constraints import Constraint, as_constraints, trace_cons
 from dro_optax.solving.inputs import Data, clean_data, clean_params, host_random, row_sharding
 from dro_optax.solving.numerics.bfgs import NO_PROJECTION, Point
 from dro_optax.solving.numerics.constrained import ConstrainedSearch
-from dro_optax.solving.numerics.minimize import MOST_DENSE, Problem, Search
+from dro_optax.solving.numerics.minimize import Search
+from dro_optax.solving.numerics.problem import MOST_DENSE, Problem
 from dro_optax.solving.objective import Objective, diagnose, make_sensitivity, value_and_gradient
 from dro_optax.solving.programs import TreeShape, arithmetic, bind, cast_floats, flatten
 from dro_optax.solving.progress import Show

@@ -13,8 +13,9 @@ from dro_optax.solving.numerics.limits import (
     least_violation,
     measure_limits,
 )
-from dro_optax.solving.numerics.minimize import Problem, Scale, Search
+from dro_optax.solving.numerics.minimize import Search
 from dro_optax.solving.numerics.optimality import Gap
+from dro_optax.solving.numerics.problem import Problem, Scale
 from dro_optax.solving.numerics.sqp import affordable_steps, run_sqp
 from dro_optax.solving.status import Status
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from dro_optax.solving.numerics.bfgs import Point, Projection
 from dro_optax.solving.numerics.metric import Metric, Sensitivity
-from dro_optax.solving.numerics.minimize import Outcome, Problem, Search
+from dro_optax.solving.numerics.minimize import Outcome, Search
+from dro_optax.solving.numerics.problem import Problem
 from dro_optax.solving.status import Status
 
 TOLERANCE = 1e-6  # of a violation, relative to its constraint's size

@@ -1,10 +1,8 @@
 """Descends, checks the result, and tries again in another way until the check passes."""
 
-import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +10,6 @@ import numpy as np
 from dro_optax.solving.numerics.bfgs import (
     NO_PROJECTION,
     DenseInverse,
-    Evaluate,
     Inverse,
     LimitedInverse,
     Point,
@@ -20,11 +17,11 @@ from dro_optax.solving.numerics.bfgs import (
     bfgs_steps,
 )
 from dro_optax.solving.numerics.faces import Faces, WhitenedProjection
-from dro_optax.solving.numerics.metric import Metric, Sensitivity, dense_metric, diagonal_metric
+from dro_optax.solving.numerics.metric import Metric, dense_metric
 from dro_optax.solving.numerics.optimality import Gap, bound_gap
+from dro_optax.solving.numerics.problem import MOST_DENSE, Gauge, Problem, Scale
 from dro_optax.solving.status import Status
 
-MOST_DENSE = 1000  # parameters; beyond, a matrix of them costs more than it saves
 _ATTEMPTS = 8
 # Bounds on the gap, relative to the value: to aim for, to accept once an attempt gains nothing,
 # and to accept once three in a row gain nothing.
@@ -32,38 +29,16 @@ _AIM, _ACCEPTED, _ACCEPTED_AT_LAST = 3e-5, 3e-3, 8e-3
 _MANY_STEPS = 2000  # after which another attempt is not worth a tighter bound
 _PATIENCE = 10
 _MOST_FOR_WHITENED_PROJECTION = 100  # parameters; each call solves a problem in all the faces
-_MILD_DISTORTION = 300
-_JITTER = 1e-3
-_ZERO, _ABOVE_NOISE = 1e-13, 1e4
-_MEMORY_OF_START = 0.01
+_MILD_DISTORTION = 300  # up to which the Euclidean projection serves as the whitened one
+_JITTER = 1e-3  # of the reach
+_SAFE_STRETCH = 0.03  # a metric with no smaller one is trusted without a probe
 _NUMBERS_IN_CUTS = 2**23
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    evaluate: Evaluate
-    sensitivity: Callable[[np.ndarray], Sensitivity]
-    projection: Projection = NO_PROJECTION
-    resolution: float = 1e-9  # the least relative gain that is worth a step
-    rounding: float = 1e-15  # the relative error of the arithmetic
-    data_rounding: float = 1e-12  # and of the data
-    least: float = -np.inf  # a value that is known to be optimal
-    is_infinity_everywhere: bool = False  # whether one infinite value shows that nearly all are
 
 
 class Outcome(NamedTuple):
     position: np.ndarray
     history: list[float]
     status: Status
-
-
-class Scale(NamedTuple):
-    """A problem's units near one point."""
-
-    metric: Metric
-    diagonal: Metric
-    gradients: np.ndarray  # of the rows, from which both come
-    reach: float  # the size of the losses, and so the length of a long move
 
 
 class _InfiniteEverywhereError(Exception):
@@ -82,8 +57,9 @@ class Search:
         self.cuts: deque[Point] = deque(maxlen=self.most_cuts)
         self.history: list[float] = []
         self._latest_values: deque[float] = deque(maxlen=20)
+        # The last digits cost most where there are many parameters.
         self._aim = max(_AIM * np.clip(len(start) / 10, 1, 15), problem.resolution**0.5)
-        self._first: Sensitivity | None = None
+        self._gauge = Gauge(problem)
         self._random = np.random.default_rng(0)
 
     def run(self) -> Outcome:
@@ -160,30 +136,7 @@ class Search:
         return bound_gap(point, self.cuts, scale.metric, scale.reach, faces, projection, enough)
 
     def measure(self, point: Point) -> Scale:
-        problem = self.problem
-        gradients, size = problem.sensitivity(point.position)
-        gradients = np.nan_to_num(gradients, posinf=0, neginf=0)
-        reach = np.nan_to_num([abs(point.value), size], posinf=0).max()
-        noise = problem.rounding * np.linalg.norm(gradients, axis=0) @ np.abs(point.position)
-        # Losses that have vanished, as in a perfect fit, have no size of their own.
-        floor = max(self._zero(), min(_ABOVE_NOISE * noise, 1e-6 * abs(self.history[0])))
-        has_vanished = reach <= floor
-        reach = (_ABOVE_NOISE * floor if has_vanished else reach) or 1.0
-        if self._first is None:
-            self._first = Sensitivity(gradients, reach)
-        else:
-            # Rows that are fitted for good, as in a separable class, no longer show any scale.
-            share = _MEMORY_OF_START * (1 if has_vanished else min(reach / self._first.size, 1))
-            gradients = np.vstack([gradients, share * self._first.gradients])
-        diagonal = diagonal_metric(gradients)
-        metric = dense_metric(gradients, problem.data_rounding) if self.is_dense else diagonal
-        return Scale(metric, diagonal, gradients, reach)
-
-    def _zero(self) -> float:
-        """A value that ends the chase after an optimum of exactly zero."""
-        if self.problem.least > -np.inf:
-            return 0.0
-        return max(_ZERO, 0.1 * self.problem.rounding) * np.fmin(abs(self.history[0]), 1)
+        return self._gauge.measure(point, self.history[0])
 
     def improve(self, point: Point, scale: Scale, attempt: int) -> Point:
         inverse = self.first_inverse(point, scale, attempt, has_ridge=attempt % 2 == 1)
@@ -209,10 +162,10 @@ class Search:
     def trusted_metric(self, point: Point, scale: Scale) -> Metric:
         """Shortens the boldest moves if the objective is steeper there than the rows' gradients."""
         metric = scale.metric
-        while np.min(metric.stretches) < 0.03:
+        while np.min(metric.stretches) < _SAFE_STRETCH:
             if abs(self._probe(point, metric, 0.1 * scale.reach).value - point.value) < scale.reach:
                 break
-            metric = metric.damped(30 * np.min(metric.stretches))
+            metric = metric.damped(np.min(metric.stretches) / _SAFE_STRETCH)
         return metric
 
     def jitter(self, point: Point, scale: Scale) -> Point:
@@ -236,24 +189,28 @@ class Search:
         return Projection(whitened.apply, whitened.tangent)
 
     def descend(self, point: Point, inverse: Inverse, attempt: int, resolution: float) -> Point:
-        """Takes steps until they gain under `resolution` of the value, or of all gains so far."""
+        """Takes steps until they gain under `resolution` of the value, or of all gains so far.
+
+        Within a set, the first attempt follows its faces and later ones use an exact penalty.
+        """
         projection, metric = self.problem.projection, inverse.metric
-        is_hasty = self._follows_faces(attempt)
-        if projection is NO_PROJECTION or is_hasty:
+        is_euclidean = self._follows_faces(attempt)
+        if projection is NO_PROJECTION or is_euclidean:
             steps = bfgs_steps(self.evaluate, point, inverse, projection)
         else:
-            is_hasty = attempt == 1 and metric.distortion < _MILD_DISTORTION
-            projection = projection if is_hasty else self._projection_for(metric)
+            is_euclidean = attempt == 1 and metric.distortion < _MILD_DISTORTION
+            projection = projection if is_euclidean else self._projection_for(metric)
             penalised = functools.partial(self._penalised, projection, metric)
             # On the boundary the penalty has a kink, where no direction need lead downhill.
             offset = self._random_move(metric, resolution**0.5 * inverse.scale)
             point = penalised(point.position + offset)
             steps = bfgs_steps(penalised, point, inverse)
-        if is_hasty and self.is_dense:  # Euclidean projections are cheap, but can crawl
+        if is_euclidean and self.is_dense:  # Euclidean projections are cheap, but can crawl
             steps = itertools.islice(steps, 100 + (40 if attempt else 2) * len(point.position))
         count = len(point.position) if isinstance(inverse, DenseInverse) else 0
         patience, lowest = _PATIENCE + count // 4, [point.value]
         promises: deque[float] = deque(maxlen=3 + count // 4)
+        zero = self.problem.zero(self.history[0])
         while len(self.history) <= self.max_steps and (following := next(steps, None)):
             promises.append(point.gradient @ (point.position - following.position))
             point = following
@@ -262,7 +219,7 @@ class Search:
             least = resolution * np.fmin(abs(point.value), abs(self.history[0] - point.value))
             is_flat = len(promises) == promises.maxlen and sum(promises) <= least
             is_stuck = len(lowest) > patience and lowest[-patience - 1] <= lowest[-1] + least
-            is_least = point.value <= self.problem.least or 0 <= point.value < self._zero()
+            is_least = point.value <= self.problem.least or 0 <= point.value < zero
             if is_flat or is_stuck or is_least or point.has_run_off:
                 break
         if projection is NO_PROJECTION:
