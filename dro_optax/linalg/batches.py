@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Function = Callable[[Any, Any], Any]
 """(item, what goes with it) -> an item of the same shapes and types."""
 
-_CPU_ENTRIES = 2**18
+_CPU_ENTRIES = 2**19
 _ACCELERATOR_ENTRIES = 5 * 2**24
 
 
@@ -78,14 +78,13 @@ def map_list(
         ]
 
     def run_batch(batch: jax.Array, done: list[list[Item]]) -> list[list[Item]]:
-        def pick(first: int, stop: int) -> tuple[Item, Any]:
-            if stop - first == 1:  # The last group is filled up with repeats.
-                group, given = ((part * size)[:size] for part in (done[first], groups[first][1]))
-                return _join(group), _join(given)
-            middle = (first + stop) // 2
-            return lax.cond(batch < middle, lambda: pick(first, middle), lambda: pick(middle, stop))
+        def pick(index: int) -> tuple[Item, Any]:
+            # The last group is filled up with repeats.
+            group, given = ((part * size)[:size] for part in (done[index], groups[index][1]))
+            return _join(group), _join(given)
 
-        result = function(*pick(0, len(groups)))
+        picks = [functools.partial(pick, index) for index in range(len(groups))]
+        result = function(*lax.switch(batch, picks))
         return [
             lax.cond(batch == index, put, lambda group, _: group, group, result)
             for index, group in enumerate(done)

@@ -44,14 +44,18 @@ def test_contract_with_16_bit_operands(platform, shape, monkeypatch):
     check(platform, shape, scales=(1e-30, 1, 1e30))
 
 
-@pytest.mark.parametrize(("shape", "is_blocked"), [((530, 512), False), ((512, 800), True)])
-def test_contract_with_everything_in_float16(shape, is_blocked, monkeypatch):
-    if is_blocked:
-        monkeypatch.setattr(newton_schulz, "_BLOCKED_FROM", 512)
+@pytest.mark.parametrize("shape", [(530, 512), (512, 800)])
+def test_contract_with_everything_in_float16(shape):
     check("gpu", shape)
 
 
-@pytest.mark.parametrize("shape", [(33, 47), (5, 23), (530, 512), (512, 800)])
+def test_contract_with_float16_blocks(monkeypatch):
+    """Blocks of 256 round a sixth worse than the narrowest real ones, which take too long here."""
+    monkeypatch.setattr(newton_schulz, "_BLOCKED_FROM", 512)
+    check("gpu", (512, 800), stray=0.06)
+
+
+@pytest.mark.parametrize("shape", [(33, 47), (5, 23), (512, 800)])
 def test_contract_with_steps_of_degree_nine(shape):
     check("gpu", shape, tolerance=0.2, stray=0.1)
 

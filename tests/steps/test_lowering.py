@@ -58,10 +58,10 @@ def test_cuda_takes_three_quarters_of_muons_products():
 def test_batches_follow_the_platform_compiled_for():
     shapes = [(600, 600)] * 4
     assert "stablehlo.while" in lower("cpu", *shapes)
-    # A switch on a constant is how JAX picks the platform. Any other would wait for the host.
-    program = lower("cuda", *shapes)
-    assert "stablehlo.while" not in program
-    assert program.count("stablehlo.case") <= 1
+    few, many = lower("cuda", *shapes[:1]), lower("cuda", *shapes * 100)
+    assert "stablehlo.while" not in many
+    # These pick the platform. Any other branch would wait for the host.
+    assert many.count("stablehlo.case") == few.count("stablehlo.case")
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
