@@ -18,7 +18,11 @@ from benchmarks.timing import print_table
 SEEDS, STEPS = 3, 300
 NOISES, ATTACKS = [0, 0.2, 0.4, 0.6, 0.8], [0, 0.25, 0.5, 1.0, 1.5]
 GRIDS = study.grids(
-    blurs=[0.15, 0.4], budgets=[0.5, 8.0], distances=[0.1, 0.3, 0.6, 1.2], nats=[0.001, 0.01, 0.1]
+    blurs=[0.15, 0.4],
+    budgets=[0.5, 8.0],
+    distances=[0.1, 0.3, 0.6, 1.2],
+    nats=[0.001, 0.01, 0.1],
+    estimator=dro.ImportanceSampling(8),
 )
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
 START = {"matrix": np.zeros((784, 10)), "bias": np.zeros((1, 10))}
@@ -36,12 +40,13 @@ def loss_of_images(params, images, labels):
     return loss_of_scores(params, images @ params["matrix"], labels)
 
 
-def train(key, images, labels, kernel, radius):
+def train(key, images, labels, ambiguity):
+    kernel = getattr(ambiguity, "kernel", None)
     loss, linear = (
         (loss_of_images, None) if isinstance(kernel, dro.Laplace) else (loss_of_scores, matrix_of)
     )
     options = {"optimizer": OPTIMIZER, "batch_size": 128, "steps": STEPS, "progress": False}
-    ball = {"kernel": kernel, "radius": radius, "estimator": dro.ImportanceSampling(8)}
+    ball = {"ambiguity": ambiguity, "audit": False}
     solution = dro.solve(loss, START, key, images, labels, linear=linear, **ball, **options)
     return jax.tree.map(np.asarray, solution.params)
 
@@ -65,11 +70,7 @@ def main():
     def trial(seed, grid):
         rows = 6000 * seed + np.arange(6000)
         training, validation = ((images[part], labels[part]) for part in np.split(rows, [4000]))
-        fits = [
-            train(jax.random.key(seed), *training, kernel, radius)
-            for kernel, radii in zip(*grid, strict=True)
-            for radius in radii
-        ]
+        fits = [train(jax.random.key(seed), *training, ambiguity) for ambiguity in grid]
         best = min(fits, key=lambda params: np.mean(errors(params, *validation)))
         return errors(best, test_images, test_labels)
 

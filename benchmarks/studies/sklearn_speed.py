@@ -87,7 +87,7 @@ TASKS = {
         lipschitz_logistic,
         ours(RobustClassifier, lambda r: dro.Wasserstein(1, radius=r)),
         {
-            "dro": from_dro(WassersteinDRO, "logistic", lambda r: dict(eps=r, p=2, kappa="inf")),
+            "dro": from_dro(WassersteinDRO, "logistic", lambda r: {"eps": r, "p": 2}),
             "skwdro, dedicated": from_skwdro(LogisticRegression, solver="dedicated"),
             "skwdro, default": from_skwdro(LogisticRegression),
         },
@@ -97,7 +97,7 @@ TASKS = {
         root_ridge,
         ours(RobustRegressor, lambda r: dro.Wasserstein(2, radius=r)),
         {
-            "dro": from_dro(WassersteinDRO, "ols", lambda r: dict(eps=r**2, p=2, kappa="inf")),
+            "dro": from_dro(WassersteinDRO, "ols", lambda r: {"eps": r**2, "p": 2}),
             "skwdro, dedicated": from_skwdro(LinearRegression, solver="dedicated"),
         },
     ),

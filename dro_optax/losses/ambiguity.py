@@ -42,7 +42,6 @@ class AmbiguitySet(PytreeDataclass, abc.ABC):
 
     Attributes:
         is_random: whether the value depends on the key.
-        is_adaptive: whether the samples follow the loss, which adds noise to the value alone.
         tests_growth: whether `evaluate` returns infinity only if no λ would make the risk finite.
 
     Examples:
@@ -64,10 +63,6 @@ class AmbiguitySet(PytreeDataclass, abc.ABC):
     @abc.abstractmethod
     def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
         """The largest mean loss over the set. The same key must give the same value."""
-
-    @property
-    def is_adaptive(self) -> bool:
-        return False
 
     @property
     def tests_growth(self) -> bool:

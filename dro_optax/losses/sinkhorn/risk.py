@@ -65,10 +65,6 @@ class Sinkhorn(AmbiguitySet):
     def _estimator(self) -> Estimator:
         return DEFAULT_ESTIMATOR if self.estimator is None else self.estimator
 
-    @property
-    def is_adaptive(self) -> bool:
-        return self._estimator.is_adaptive
-
     def _dual(self, loss: BatchLoss) -> Dual:
         return make_dual(self.kernel.epsilon, self.radius, self.multiplier, loss.batch.dtype)
 

@@ -126,10 +126,6 @@ class Adversarial(AmbiguitySet):
         check_count("search_steps", self.search_steps, 1, 64)
         check_count("restarts", self.restarts, 0, MOST_RESTARTS)
 
-    @property
-    def is_adaptive(self) -> bool:
-        return True
-
     def check(self, x: PyTree) -> None:
         check_inside_box(self.lower, self.upper, x)
 
