@@ -9,22 +9,26 @@ import jax.numpy as jnp
 from jax import lax
 
 # Products round their operands to TF32 on a GPU, and take three bfloat16 passes on a TPU.
-PRECISION = lax.Precision.HIGH
+_QUICK = lax.Precision.HIGH
+
+
+def quick_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision=_QUICK)
 
 
 def block_gram(x: jax.Array, blocks: int, width: int) -> jax.Array:
     """The diagonal blocks of x·xᴴ."""
     strips = _strips(x, blocks, width)
-    return jnp.einsum("cbik,cbjk->cbij", strips, strips.conj(), precision=PRECISION)
+    return jnp.einsum("cbik,cbjk->cbij", strips, strips.conj(), precision=_QUICK)
 
 
 def between(left: jax.Array, x: jax.Array, right: jax.Array) -> jax.Array:
     """left·x·right, for matrices x of shape `[count, rows, columns]` and a Hermitian `right`."""
     count, rows, columns = x.shape
-    x = jnp.matmul(left, _strips(x, *left.shape[1:3]), precision=PRECISION)
+    x = quick_matmul(left, _strips(x, *left.shape[1:3]))
     x = x.reshape(count, -1, columns)[:, :rows]
     x = jnp.einsum(
-        "cbkr,cbjk->crbj", _strips(x.mT, *right.shape[1:3]), right.conj(), precision=PRECISION
+        "cbkr,cbjk->crbj", _strips(x.mT, *right.shape[1:3]), right.conj(), precision=_QUICK
     )
     return x.reshape(count, rows, -1)[..., :columns]
 

@@ -28,8 +28,8 @@ class Kronecker:
         block_size: L and R are block diagonal, in blocks no wider than this, nor than the matrix's
             shorter side. Wider blocks save more steps and cost more.
         decay: Of L and R, per step.
-        damping: Added to the eigenvalues of L and R, as a share of their mean. Small batches need
-            it most, since they leave some directions unseen. With large ones, try 0.001.
+        damping: Added to the eigenvalues of L and R, as a share of their mean. More of it whitens
+            less, which can suit a model that overfits.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -44,7 +44,7 @@ class Kronecker:
     every: int = 20
     block_size: int = 1024
     decay: float = 0.98
-    damping: float = 0.02
+    damping: float = 0.002
 
     def __post_init__(self) -> None:
         for name, value in (("every", self.every), ("block_size", self.block_size)):

@@ -36,6 +36,7 @@ TRANSFORMATIONS = {
             "weight_decay": 0.1,
         },
     ),
+    "whitened": (dro.drosd, {"learning_rate": 0.02, "whitening": dro.Kronecker(every=2)}),
 }
 
 PARAMS = noise_like({"bias": jnp.zeros(4), "kernel": jnp.zeros((3, 4))})
@@ -143,7 +144,9 @@ def test_map_params_sees_only_copies_of_parameters(name):
     state = optax.tree.map_params(tx, visit, tx.init(PARAMS), PARAMS, is_leaf=is_masked)
     chex.assert_trees_all_equal(state, tx.init(PARAMS))
     assert all(a == b for a, b in shapes)
-    assert len(shapes) == {"shrinkage": 2, "running norm": 2, "drosd": 3}.get(name, 0)
+    assert len(shapes) == {"shrinkage": 2, "running norm": 2, "drosd": 3, "whitened": 3}.get(
+        name, 0
+    )
 
 
 def test_jit_traces_once_and_state_can_be_donated(name):

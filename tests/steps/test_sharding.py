@@ -62,7 +62,7 @@ def on_one_device(name):
     [("drosd", "data parallel")]
     + [
         (name, "fsdp and tensor parallel")
-        for name in ("drosd", "shrinkage", "moment set", "certified")
+        for name in ("drosd", "whitened", "shrinkage", "moment set", "certified")
     ],
 )
 def test_single_device_result_in_the_parameters_sharding(kind, name, layout):

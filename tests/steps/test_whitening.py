@@ -59,7 +59,7 @@ def fourth_root(gradients, width):
     gram = np.einsum("t,tik,tjk->ij", weights, gradients, gradients.conj())
     gram *= width * -(-len(gram) // width) / np.trace(gram)
     blocks = [gram[at : at + width, at : at + width] for at in range(0, len(gram), width)]
-    damped = (x + (0.02 + 1e-4 * np.linalg.norm(x)) * np.eye(len(x)) for x in blocks)
+    damped = (x + (0.002 + 1e-4 * np.linalg.norm(x)) * np.eye(len(x)) for x in blocks)
     return block_diag(*(power(x, -0.25) for x in damped))
 
 
@@ -68,7 +68,12 @@ def fourth_roots(gradients, width):
 
 
 @pytest.mark.parametrize("spectrum", [np.geomspace(1, 2e-4, 24), [1] + [1e-4] * 23, [1] * 24])
-def test_inverse_root(spectrum):
+@pytest.mark.parametrize("digits", [23, 10], ids=["float32", "TF32"])
+def test_inverse_root(spectrum, digits, monkeypatch):
+    def rounding_matmul(*operands):
+        return jnp.matmul(*(jax.lax.reduce_precision(x, 8, digits) for x in operands))
+
+    monkeypatch.setattr("dro_optax.linalg.inverse_root.quick_matmul", rounding_matmul)
     basis = polar64(normal(24, 24))[0]
     x = 50 * basis * spectrum @ basis.T
     ratios = np.linalg.eigvals(inverse_root(jnp.float32(x[None]), 1e-4)[0] @ power(x, 0.5))

@@ -106,7 +106,7 @@ def _fresh_table(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def roots(table: jax.Array) -> jax.Array:
-    return jnp.where(_is_lower(table), adjoint(table[..., 1:]), table[..., 1:])
+    return jnp.triu(table[..., 1:]) + adjoint(jnp.triu(table[..., 1:], 1))
 
 
 def observe(
@@ -142,7 +142,7 @@ def _is_lower(table: jax.Array) -> jax.Array:
 
 
 def _grams(table: jax.Array) -> jax.Array:
-    return jnp.where(_is_lower(table), table[..., :-1], adjoint(table[..., :-1]))
+    return jnp.tril(table[..., :-1]) + adjoint(jnp.tril(table[..., :-1], -1))
 
 
 def _trace(blocks: jax.Array) -> jax.Array:
@@ -172,12 +172,14 @@ def _refresh(
         # At a mean eigenvalue of one, roots from different steps fit together.
         grams = times(blocks * width / safe_divisor(_trace(table[..., :-1])), _grams(part))
         new = root(grams.reshape(-1, width, width)).reshape(grams.shape)
-        part = part.at[..., 1:].set(jnp.where(_is_lower(table).mT, new, part[..., 1:]))
+        part = jnp.triu(jnp.pad(new, [(0, 0)] * 3 + [(1, 0)]), 1) + jnp.tril(part)
         return lax.dynamic_update_slice_in_dim(table, part, index * group, 1)
 
-    first = jnp.where(is_early, 0, turn)
-    stop = jnp.where(is_early, groups, jnp.minimum(turn + 1, groups))
-    return lax.fori_loop(first, stop, refresh_group, table)
+    def visit(index: jax.Array, table: jax.Array) -> jax.Array:
+        is_due = is_early | (index == turn)
+        return lax.cond(is_due, refresh_group, lambda _, same: same, index, table)
+
+    return lax.fori_loop(0, groups, visit, table)
 
 
 def _damped_root(grams: jax.Array, damping: float, order: int) -> jax.Array:

@@ -1,6 +1,5 @@
 """The norm ‖A·G·B‖ for fixed A and B, and its direction A·O·B, rescaled to the size of O."""
 
-import functools
 from dataclasses import dataclass
 
 import jax
@@ -9,15 +8,13 @@ from jax import lax
 
 from dro_optax._common.arrays import safe_divisor, times
 from dro_optax.linalg.arrays import adjoint, identity_like, inner, normalize, split_scale
-from dro_optax.linalg.block_diagonal import PRECISION, between
+from dro_optax.linalg.block_diagonal import between, quick_matmul
 from dro_optax.linalg.coefficients import minimax_polynomials
 from dro_optax.steps.norms import Norm
 
 # It takes singular values from 0.08 to 1 within a factor of four of each other. Two quintics, or a
 # narrower range, train no better.
 _QUINTIC = minimax_polynomials(0.08, 1.0, 0.2, 0.01)[0]
-
-_matmul = functools.partial(jnp.matmul, precision=PRECISION)
 
 
 @dataclass(frozen=True)
@@ -69,9 +66,9 @@ def _rough_direction(
         direction, size = _rough_direction(right, adjoint(x), left)
         return adjoint(direction), size
     y = between(left, x, right)
-    k = _matmul(adjoint(x), y)
+    k = quick_matmul(adjoint(x), y)
     k = times(1 / safe_divisor(jnp.trace(k, axis1=1, axis2=2).real), k)
-    square = _matmul(k, k)
+    square = quick_matmul(k, k)
     sum_of_squares = safe_divisor(jnp.trace(square, axis1=1, axis2=2).real)
     sum_of_fourths = safe_divisor(inner(adjoint(square), square))
     shrink = jnp.abs(sum_of_fourths) ** -0.25  # Its inverse bounds the largest eigenvalue closely.
@@ -82,4 +79,4 @@ def _rough_direction(
     # `spread` is one in the first case, and makes up for the second.
     spread = sum_of_fourths / sum_of_squares**3
     rank = jnp.clip(spread**2 / sum_of_squares, 1, x.shape[2])
-    return _matmul(y, polynomial), jnp.sqrt(rank)
+    return quick_matmul(y, polynomial), jnp.sqrt(rank)
