@@ -20,7 +20,11 @@ from benchmarks.timing import describe_machine, print_table
 
 LAPS, LAP = 10, 10_000
 SHAPES = {"kernel": (16, 32), "bias": (32,)}
-RADII = {"0": 0.0, "GradientNoise": dro.GradientNoise()}
+OPTIONS = {
+    "defaults": {},
+    "GradientNoise": {"radius": dro.GradientNoise()},
+    "Kronecker": {"whitening": dro.Kronecker()},
+}
 
 
 def disturbance(step):
@@ -57,9 +61,9 @@ def through_orbax(carry, target):
         return checkpointer.restore(f"{folder}/run", {"carry": target})["carry"]
 
 
-def soak(dtype, radius):
+def soak(dtype, options):
     """The cells of one row, and whether all is well."""
-    tx = optax.apply_if_finite(dro.drosd(0.1, radius=radius), max_consecutive_errors=5)
+    tx = optax.apply_if_finite(dro.drosd(0.1, **options), max_consecutive_errors=5)
     params = {name: jnp.zeros(shape, dtype) for name, shape in SHAPES.items()}
     carries, errors, lengths = [(params, tx.init(params))], [], []
     for lap in range(LAPS):
@@ -83,10 +87,10 @@ def soak(dtype, radius):
 if __name__ == "__main__":
     print(describe_machine())
     results = {
-        (dtype, name): soak(dtype, radius)
+        (dtype, name): soak(dtype, options)
         for dtype in ("float32", "bfloat16")
-        for name, radius in RADII.items()
+        for name, options in OPTIONS.items()
     }
     header = ["Error, first lap", "Last lap", "Least length", "Skipped", "Finite", "Resumes equal"]
-    print_table(["Type", "Radius", *header], ([*key, *row] for key, (row, _) in results.items()))
+    print_table(["Type", "Options", *header], ([*key, *row] for key, (row, _) in results.items()))
     sys.exit(not all(is_well for _, is_well in results.values()))

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import optax
 
@@ -52,14 +51,10 @@ class Setting(NamedTuple):
 def on_hidden_matrices(build):
     """Leaves the other parameters to the Adam that `drosd` gives them to."""
 
-    def label(params):
-        flags = [view.is_matrix for view in dro.Layout().views(params)]
-        return jax.tree.unflatten(jax.tree.structure(params), flags)
-
     def optimizer(schedule, rate, adam_rate, weight_decay, momentum):
         rest = optax.adam(schedule(adam_rate), nesterov=True)
         hidden = build(schedule(rate), momentum, weight_decay)
-        return optax.partition({True: hidden, False: rest}, label)
+        return optax.partition({"matrix": hidden, "adam": rest}, dro.Layout().labels)
 
     return optimizer
 
