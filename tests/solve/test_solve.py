@@ -93,6 +93,16 @@ def test_piecewise_linear_baselines_match_a_convex_solver(radius):
     assert_allclose(solution.value, best, rtol=2e-3)
 
 
+def test_a_value_that_samples_cannot_reach_is_right_or_not_reliable():
+    ball = {"kernel": dro.Laplace(1e-5), "radius": 1e-3, "estimator": dro.ImportanceSampling(32)}
+    solution = dro.solve(mean_cvar_loss, PORTFOLIO, KEY, RETURNS, project=onto_simplex, **ball)
+    # The budget buys a shift of 30 radii in the largest holding on the worst day, of slope 51.
+    params = solution.params
+    bound = mean_cvar_loss(params, RETURNS).mean() + 51 * 1e-3 * params["weights"].max()
+    assert not solution.reliable or solution.value > bound - 4 * solution.standard_error
+    print(solution, bound)
+
+
 def test_wasserstein_regression_is_a_square_root_ridge():
     theta = cp.Variable(11)
     root = cp.norm(X @ theta - Y) / len(Y) ** 0.5 + 0.2 * cp.norm(theta)
