@@ -87,11 +87,12 @@ def separable(terms, x, *, p, radius, lower=-np.inf, upper=np.inf, farthest=8.0)
     return dual_risk(gains, costs, radius**p)
 
 
-@functools.partial(jax.jit, static_argnames=("logits", "order", "restarts", "steps"))
+@functools.partial(jax.jit, static_argnames=("order", "restarts", "steps"))
 def targeted_pgd(logits, x, y, radius, order, lower=-np.inf, upper=np.inf, restarts=2, steps=60):
     """Each row's highest cross-entropy under attacks on every class, from random starts.
 
     An attack raises its class's margin, and for its last quarter the cross-entropy itself.
+    `logits` is a `jax.tree_util.Partial`.
     """
     classes = logits(x).shape[1]
     count = classes * restarts
@@ -101,7 +102,9 @@ def targeted_pgd(logits, x, y, radius, order, lower=-np.inf, upper=np.inf, resta
 
     def project(moves):
         if order == 2:
-            moves *= jnp.minimum(1, radius / jnp.linalg.norm(moves, axis=1, keepdims=True))
+            moves *= jnp.minimum(
+                1, radius / (jnp.linalg.norm(moves, axis=1, keepdims=True) + 1e-30)
+            )
         return jnp.clip(points + jnp.clip(moves, -radius, radius), lower, upper)
 
     def objective(z, is_late):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import dro_optax as dro
 
@@ -62,6 +63,15 @@ def _sinkhorn_is_finite(index, rounding, kernel, multiplier=None):
     return dro.worst_case(functools.partial(loss, index, rounding), KEY, X, **ball).finite
 
 
+@jax.jit
+def _wasserstein(index, rounding, p, radius=0.1, shift=0.0):
+    def risk(shift):
+        shifted = lambda z: loss(index, rounding, z + shift * THETA[None])  # noqa: E731
+        return dro.wasserstein_risk(shifted, X, p=p, radius=radius, restarts=0)
+
+    return jax.value_and_grad(risk)(shift)
+
+
 def by_name(function):
     def call(name, rounding, *numbers, **options):
         return function([*LINKS].index(name), [*MANTISSAS].index(rounding), *numbers, **options)
@@ -69,7 +79,7 @@ def by_name(function):
     return call
 
 
-sinkhorn_is_finite = by_name(_sinkhorn_is_finite)
+sinkhorn_is_finite, wasserstein = by_name(_sinkhorn_is_finite), by_name(_wasserstein)
 each_rounding = pytest.mark.parametrize("rounding", MANTISSAS)
 
 
@@ -95,3 +105,35 @@ def test_growth_is_found_beside_a_steeper_fall():
         return dro.worst_case(saddle, KEY, X, estimator=dro.MonteCarlo(2), **ball).finite
 
     assert jax.jit(jax.vmap(is_finite))(jnp.array([1.8, 2.2])).tolist() == [False, True]
+
+
+@each_rounding
+@pytest.mark.parametrize("name", LINKS)
+def test_a_wasserstein_risk_is_finite_up_to_the_power_of_its_cost(name, rounding):
+    for p in (1.0, 1.5, 2.0):
+        value = wasserstein(name, rounding, p, 0.1, 0.0)[0]
+        assert np.isfinite(value) if LINKS[name][1] <= p else value == np.inf, p
+
+
+@pytest.mark.parametrize("shift", [0.0, -3.0], ids=["both classes", "wide margins"])
+@pytest.mark.parametrize("name", ["log(1 + exp)", "log(sigmoid)"])
+def test_a_logistic_loss_that_overflows_has_the_risk_and_gradient_of_softplus(name, shift):
+    for p in (1.0, 2.0):
+        found, expected = (
+            wasserstein(each, "float32", p, 0.3, shift) for each in (name, "softplus")
+        )
+        assert_allclose(found, expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("rounding", ["tf32", "bfloat16"])
+@pytest.mark.parametrize(("name", "p"), [("softplus", 1.0), ("softplus", 2.0), ("square", 2.0)])
+def test_rounded_products_leave_the_wasserstein_risk_as_it_is(name, p, rounding):
+    found, expected = (wasserstein(name, each, p, 0.5, 0.0)[0] for each in (rounding, "float32"))
+    assert_allclose(found, expected, rtol=0.015)
+
+
+def test_a_pole_on_the_box_makes_the_wasserstein_risk_infinite():
+    def risk(lower):
+        return dro.wasserstein_risk(lambda z: -jnp.log(z), [1.0, 2.0], radius=0.1, lower=lower)
+
+    assert np.isinf(jax.jit(jax.vmap(risk))(jnp.array([0.0, 0.1]))).tolist() == [True, False]
