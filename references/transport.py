@@ -9,6 +9,9 @@ import numpy as np
 import optax
 from scipy import optimize
 
+# At its default of 1e-8, the solver warns about pieces that no row goes to.
+_TOLERANCES = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], 1e-7)
+
 
 def _in_box(moves, x, lower, upper, mass=1.0):
     """Constraints on moves [rows, width] that carry a share `mass` of their rows."""
@@ -21,7 +24,7 @@ def _in_box(moves, x, lower, upper, mass=1.0):
 
 
 def _maximize(objective, constraints) -> float:
-    return cp.Problem(cp.Maximize(objective), constraints).solve(solver="CLARABEL")
+    return cp.Problem(cp.Maximize(objective), constraints).solve("CLARABEL", **_TOLERANCES)
 
 
 def max_affine(slopes, offsets, x, *, p, radius, order=2, lower=-np.inf, upper=np.inf) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special
 
 import dro_optax as dro
 from references import transport_problems as problems
@@ -82,8 +83,30 @@ def test_the_worst_case_follows_a_peak_inside_the_ball_as_it_cools():
         worst, truth = examine(temperature), exact(temperature)
         assert_allclose(worst.weights.sum(1), 1 / len(X), rtol=1e-5)
         assert np.abs(worst.samples - X[:, None] / 2).max() <= 1 + 1e-6
-        is_close = abs(worst.value - truth) < 0.05 * abs(truth - base)
-        assert worst.reliable == is_close == (temperature not in (1e-2, 0.1)), temperature
+        assert worst.reliable == (temperature not in (1e-2, 0.1)), temperature
+        assert abs(worst.value - truth) < 0.05 * abs(truth - base) or not worst.reliable
+
+
+def test_a_loss_of_one_score_at_any_temperature_in_a_box_that_binds():
+    slope, moves = np.geomspace(2, 0.1, WIDTH), np.linspace(-0.8, 0.8, 40_001)
+
+    @jax.jit
+    def risk(temperature, waves):
+        def loss(z):
+            score = z @ slope
+            return jnp.where(waves, jnp.sin(3 * score) - (score / 4) ** 2, score)
+
+        ball = {"radius": 0.8, "order": np.inf, "temperature": temperature, **BOX}
+        return dro.adversarial_risk(loss, KEY, X, **ball)
+
+    terms = slope[:, None] * np.clip(X[..., None] + moves, -1, 1)
+    for temperature in (1e-3, 0.03, 0.3):
+        exact = temperature * special.logsumexp(terms / temperature, -1, b=1 / len(moves))
+        premium = exact.sum(1).mean() - np.mean(X @ slope)
+        assert_allclose(risk(temperature, False) - np.mean(X @ slope), premium, rtol=0.01)
+    scores = np.linspace(terms[..., 0].sum(1), terms[..., -1].sum(1), 4001)
+    highest = np.max(np.sin(3 * scores) - (scores / 4) ** 2, 0).mean()
+    assert_allclose(risk(0.0, True), highest, rtol=0.1)
 
 
 def test_boosted_stumps_behind_a_callback():

@@ -45,6 +45,8 @@ def test_gradients_in_the_loss_the_rows_and_the_radius_when_the_box_binds(p, ord
     pieces, ball = PROBLEMS["maximum of six"], {"p": p, "order": order, **BOX}
     _, gradients = with_gradients(pieces, radius=0.8, **ball)
     changes = RNG.normal(size=pieces.slopes.shape), RNG.normal(size=X.shape) * (1 - X**2), 1.0
+    if order == np.inf:  # where a move ends just on a face, the gradient in x is only one-sided
+        changes = changes[0], 0 * X, 1.0
 
     def exact(step):
         slopes, x, radius = (a + step * b for a, b in zip((pieces.slopes, X, 0.8), changes))  # noqa: B905

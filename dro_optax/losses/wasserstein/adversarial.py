@@ -6,15 +6,14 @@ two laws that lean towards those peaks, and reweighted to the uniform law.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax._common.arrays import PyTree, length_and_direction, safe_divisor
+from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_scalar
 from dro_optax.losses.ambiguity import AmbiguitySet, RiskInfo, apply_to_batch, no_multiplier, risk
 from dro_optax.losses.batch.batch import BatchLoss, LossFn
@@ -27,29 +26,22 @@ from dro_optax.losses.batch.inputs import (
     check_row_size,
 )
 from dro_optax.losses.batch.rows import AxisName
-from dro_optax.losses.dual import WeightedSamples, mixture_log_ratio, tilt
-from dro_optax.losses.search.ascent import Ascent, Probe, ascend, start_ascent, unit
 from dro_optax.losses.search.noise import row_keys
 from dro_optax.losses.wasserstein.climbing import score, select
-from dro_optax.losses.wasserstein.leaning import Ball, Cube
 from dro_optax.losses.wasserstein.moved_loss import (
-    TOLERANCE,
     MovedLoss,
     check_scale,
-    is_confirmed,
     make_moved_loss,
     move_row,
-    with_second_opinion,
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
+from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, with_second_opinion
 from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
 from dro_optax.losses.wasserstein.search import find_peaks
+from dro_optax.losses.wasserstein.soft_maximum import SoftMaxima, soft_maxima
 from dro_optax.losses.wasserstein.transport import Moves
 
 DEFAULT_STEPS = 24
-_LEANING_STEPS = 4
-_STRONGEST_PULL = 1e12
-_WIDEST_NEIGHBOURHOOD = 0.3  # of the ball; over a wider one, the loss at its centre says too little
 _LEAST_EFFECTIVE_SAMPLES = 2.0
 
 
@@ -69,12 +61,6 @@ class AdversarialWorstCase(NamedTuple):
     samples: PyTree
     weights: Array
     reliable: Array
-
-
-class _SoftMaxima(NamedTuple):
-    values: Array  # [rows]
-    moves: Any  # [rows, count, width], or None where they are not wanted
-    probabilities: Array  # [rows, count]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,24 +126,20 @@ class Adversarial(AmbiguitySet):
     def worst_case(self, loss: BatchLoss, key: Array) -> AdversarialWorstCase:
         moved = self._moved(loss)
         peaks, others = with_second_opinion(lambda key: self._peaks(moved, key), key)
-        values, moves, probabilities = self._soft_maxima(moved, key, peaks, with_moves=True)
+        found = self._soft_maxima(moved, key, peaks, with_moves=True)
         other = self._soft_maxima(moved, jax.random.fold_in(key, 1), others, with_moves=False)
-        value, masses = loss.mean(values), loss.weights[:, None] * probabilities
+        value, masses = loss.mean(found.values), loss.weights[:, None] * found.probabilities
 
-        squares = jnp.sum(probabilities**2, 1)
         # Where one sample carries a row, the truth is only known to lie below the peak.
-        is_carried = squares > 1 / _LEAST_EFFECTIVE_SAMPLES
-        gains = values - moved.at_data[:, 0]
-        doubt = loss.mean(jnp.where(is_carried, jnp.maximum(peaks.gain[:, 0] - gains, 0), 0))
-        deviations = probabilities * (
-            moved.gains(moves) - jnp.sum(probabilities * moved.gains(moves), 1)[:, None]
+        is_carried = jnp.sum(found.probabilities**2, 1) > 1 / _LEAST_EFFECTIVE_SAMPLES
+        ceilings = jnp.where(is_carried, moved.at_data[:, 0] + peaks.gain[:, 0], found.values)
+        variance = loss.mean(jnp.where(is_carried, 0, loss.weights * found.variances))
+        reliable = (
+            agrees(moved, value, loss.mean(other.values), noise=3 * jnp.sqrt(2 * variance))
+            & agrees(moved, value, loss.mean(ceilings))
+            & is_resolved(moved, found.moves, masses)
         )
-        variances = jnp.where(is_carried, 0, jnp.sum(deviations**2, 1))
-        noise = 3 * jnp.sqrt(2 * loss.mean(loss.weights * variances))
-        reliable = is_confirmed(moved, value, loss.mean(other.values), moves, masses, noise)
-        rounding = 100 * jnp.finfo(value.dtype).eps * jnp.abs(value)
-        reliable &= doubt <= TOLERANCE * jnp.abs(loss.mean(gains)) + rounding
-        samples = loss.batch.unflatten(moved.points(moves))
+        samples = loss.batch.unflatten(moved.points(found.moves))
         return AdversarialWorstCase(value, samples, masses, reliable)
 
     def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
@@ -175,74 +157,20 @@ class Adversarial(AmbiguitySet):
 
     def _soft_maxima(
         self, moved: MovedLoss, key: Array, peaks: Moves, with_moves: bool
-    ) -> _SoftMaxima:
+    ) -> SoftMaxima:
         if not isinstance(self.temperature, jax.core.Tracer) and self.temperature == 0:
             highest = peaks.move[:, :1]
             values = moved.nan_if_invalid(moved.losses(highest)[:, 0])
-            return _SoftMaxima(values, highest, jnp.ones_like(moved.at_data))
+            return SoftMaxima(values, highest, jnp.ones_like(moved.at_data), jnp.zeros_like(values))
         temperature = as_scalar("temperature", self.temperature, moved.x.dtype)
         pairs = -(-self.num_samples // 4)
 
-        def on_chunk(part: MovedLoss, arrays: tuple[Array, Moves]) -> _SoftMaxima:
-            found = _sample(part, *arrays, temperature, pairs)
+        def on_chunk(part: MovedLoss, arrays: tuple[Array, Moves]) -> SoftMaxima:
+            found = soft_maxima(part, *arrays, temperature, pairs)
             return found if with_moves else found._replace(moves=None)
 
         found = moved.in_chunks(on_chunk, (row_keys(key, moved.rows), peaks), 1 + 4 * pairs)
         return found._replace(values=moved.nan_if_invalid(found.values))
-
-
-def _sample(
-    moved: MovedLoss, keys: Array, peaks: Moves, temperature: Array, pairs: int
-) -> _SoftMaxima:
-    law, (size, _, width) = Ball if moved.norm.order == 2 else Cube, peaks.move.shape
-    pull = _pulls(moved, law, peaks, stop_gradient(temperature))
-    noise = jax.vmap(lambda key: law.noise(key, 2 * pairs, width, pull.dtype))(keys)
-    noise = noise.reshape(size, 2, pairs, -1)
-    moves = law.sample(pull[:, :, None], jnp.concatenate([noise, -noise], 2))
-    moves = moves.reshape(size, -1, width)
-    log_ratio = mixture_log_ratio(*(law.log_density(pull[:, k, None], moves) for k in (0, 1)))
-
-    # In the cold, the samples may all miss a peak at a kink or inside the ball. A copy of the ball,
-    # shrunk towards the peak, then gives the better bound.
-    dimensions, gain = jnp.sum(moved.scale > 0).astype(pull.dtype), peaks.gain[:, 0]
-    shrunk = stop_gradient(temperature) * dimensions / safe_divisor(gain)
-    is_narrow = (gain > 0) & (shrunk < _WIDEST_NEIGHBOURHOOD) | (temperature == 0)
-    shrunk = jnp.where(is_narrow & (gain > 0), shrunk, 0)
-    moves = jnp.hstack([(1 - shrunk)[:, None, None] * peaks.move[:, :1], moves])
-    losses = moved.losses(moves)
-    entropy = dimensions * jnp.log(safe_divisor(shrunk))
-    bound = losses[:, 0] + jnp.where(is_narrow, temperature, 0) * entropy
-    tilted = tilt(WeightedSamples(losses[:, 1:], log_ratio), temperature)
-    is_bound = is_narrow & (bound >= tilted.value)
-    shares = jnp.hstack(
-        [
-            is_bound[:, None].astype(pull.dtype),
-            jnp.where(is_bound[:, None], 0, tilted.probabilities),
-        ]
-    )
-    return _SoftMaxima(jnp.where(is_bound, bound, tilted.value), moves, shares)
-
-
-def _pulls(moved: MovedLoss, law: type[Ball | Cube], peaks: Moves, temperature: Array) -> Array:
-    """[rows, 2, width]: the gradient over τ at the centre of the law that it makes lean."""
-
-    def pull(ascent: Ascent) -> Array:
-        slope = ascent.notes
-        strength = jnp.minimum(slope / jnp.where(slope > 0, temperature, 1), _STRONGEST_PULL)
-        return strength[..., None] * unit(ascent.aim)
-
-    def probe(step: Array, ascent: Ascent) -> Probe:
-        centre = jnp.where(step == 0, peaks.move, law.centre(pull(ascent)))
-        gradient = moved.gains_and_gradients(centre)[1]
-        gradient = jnp.where(jnp.abs(moved.in_box(centre)) < 0.99 * jnp.abs(centre), 0, gradient)
-        slope = length_and_direction(gradient)[0]
-        is_first = jnp.full_like(slope, step == 0, bool)
-        position = jnp.where(is_first[..., None], 0, unit(ascent.aim))
-        return Probe(
-            position, gradient, is_first, jnp.where(is_first, slope, (slope + ascent.notes) / 2)
-        )
-
-    return pull(ascend(probe, start_ascent(peaks.move, jnp.zeros_like(peaks.gain)), _LEANING_STEPS))
 
 
 def adversarial_risk(

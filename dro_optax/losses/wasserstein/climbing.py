@@ -14,7 +14,7 @@ from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent, Probe, ascend, s
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
 from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, choose, pick
 
-Prices = TypeVar("Prices", Plan, Pricing, None)
+Prices = TypeVar("Prices", bound=Plan | Pricing | None)
 
 _FIRST_SPREAD, _WIDEST_SPREAD = 0.5, 3.0
 _STAYED, _WENT_ON, _TURNED = 0.35, 1.7, -0.5  # the spread's factors, by what the length did
@@ -38,6 +38,10 @@ def start_climbers(aims: Array, lengths: Array, spread: float = _FIRST_SPREAD) -
     return start_ascent(
         aims, Climber(unknown, lengths, jnp.zeros_like(aims), jnp.full_like(lengths, spread))
     )
+
+
+def with_best(climbers: Ascent, best: Moves) -> Ascent:
+    return climbers._replace(notes=climbers.notes._replace(best=best))
 
 
 def score(prices: Plan | Pricing | None, moves: Moves) -> Array:

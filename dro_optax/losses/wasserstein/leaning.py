@@ -3,42 +3,61 @@
 Uniform samples almost never land near the worst point of a wide ball.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from dro_optax._common.arrays import length_and_direction
 
+_WEAK_PULL = 0.1  # below it, a series is more accurate than the closed form
 
-class Cube:
-    """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature."""
+
+class Cube(NamedTuple):
+    """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature.
+
+    Beyond a face of the box the loss no longer changes, so there the law is level.
+    """
+
+    faces: Array  # [rows, 2, width]: how far the box lets each feature rise and fall, at most one
 
     @staticmethod
     def noise(key: Array, count: int, width: int, dtype: jnp.dtype) -> Array:
         return jax.random.uniform(key, (count, width), dtype, -1, 1)
 
     @staticmethod
-    @jax.jit
     def centre(pull: Array) -> Array:
         """Roughly the leaning law's mean."""
         return pull / jnp.sqrt(9 + pull**2)
 
-    @staticmethod
+    def _stretches(self, pull: Array, rate: Array) -> tuple[Array, Array, Array, Array]:
+        """From the favoured end: the level length, the sloping one, its mass, and all mass."""
+        rise, fall = self.faces[:, :1], self.faces[:, 1:]
+        level = jnp.where(rate > _WEAK_PULL, 1 - jnp.where(pull < 0, fall, rise), 0)
+        sloping = jnp.where(rate > _WEAK_PULL, rise + fall, 2)
+        mass = -jnp.expm1(-rate * sloping) / rate
+        return level, sloping, mass, level + mass + (2 - level - sloping) * jnp.exp(-rate * sloping)
+
     @jax.jit
-    def sample(pull: Array, noise: Array) -> Array:
+    def sample(self, pull: Array, noise: Array) -> Array:
         rate = jnp.maximum(jnp.abs(pull), 1e-12)
-        uniform = jnp.minimum((1 + noise) / 2, 1 - 1e-7)
-        inwards = -jnp.log1p(uniform * jnp.expm1(-2 * rate)) / rate
+        level, sloping, mass, total = self._stretches(pull, rate)
+        drawn = total * jnp.minimum((1 + noise) / 2, 1 - 1e-7)
+        down = jnp.minimum(rate * jnp.clip(drawn - level, 0, mass), 1 - 1e-7)
+        beyond = jnp.maximum(drawn - level - mass, 0) * jnp.exp(jnp.minimum(rate * sloping, 80))
+        inwards = jnp.minimum(jnp.minimum(drawn, level) - jnp.log1p(-down) / rate + beyond, 2)
         return jnp.where(pull < 0, inwards - 1, 1 - inwards)
 
-    @staticmethod
     @jax.jit
-    def log_density(pull: Array, moves: Array) -> Array:
+    def log_density(self, pull: Array, moves: Array) -> Array:
         """Of the leaning law over the uniform one."""
-        rate = jnp.maximum(jnp.abs(pull), 0.1)
-        strong = pull * moves - rate - jnp.log(-jnp.expm1(-2 * rate) / (2 * rate))
+        rate = jnp.maximum(jnp.abs(pull), _WEAK_PULL)
+        level, sloping, _, total = self._stretches(pull, rate)
+        descent = jnp.clip(1 - jnp.sign(pull) * moves - level, 0, sloping)
+        strong = -rate * descent - jnp.log(total / 2)
         weak = pull * moves - pull**2 / 6 + jnp.minimum(pull**2, 1) ** 2 / 180
-        return jnp.where(rate > 0.1, strong, weak).sum(-1)
+        return jnp.where(rate > _WEAK_PULL, strong, weak).sum(-1)
 
 
 class Ball:

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from dro_optax._common.arrays import PyTree, per_row, safe_divisor, take_rows, times
+from dro_optax._common.arrays import PyTree, per_row, safe_divisor, times
 from dro_optax._common.checks import check_number
 from dro_optax.losses.batch.batch import Batch, BatchLoss
 from dro_optax.losses.batch.features import box, check_inside_box, per_feature
@@ -21,8 +21,6 @@ from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.search.ascent import has_gradient, losses_and_gradients
 from dro_optax.losses.wasserstein.norms import NORMS, GroundNorm
 from dro_optax.losses.wasserstein.structure import has_one_score
-
-TOLERANCE = 0.02  # of the premium: what `reliable` lets pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +32,7 @@ class MovedLoss:
     scale: Array  # [1, 1, width]
     bounds: tuple[Array, Array] | None  # the box's corners, shaped like the scale
     is_differentiable: bool
-    has_one_score: bool
+    has_one_score: bool  # and a gradient, along which the worst move then lies
     at_data: Array  # [rows, 1], as a constant
     reach: Array  # [rows, 1]: the longest move that a search may try
 
@@ -148,13 +146,14 @@ def make_moved_loss(
     def at(points: Array) -> Array:
         return dataclasses.replace(loss, chunk_size=None).at(batch.unflatten(points))
 
+    is_differentiable = has_gradient(at, example)
     return MovedLoss(
         loss=loss,
         norm=norm,
         scale=per_feature(name, scale, row)[None, None],
         bounds=None if lower is None and upper is None else (low, high),
-        is_differentiable=has_gradient(at, example),
-        has_one_score=has_one_score(at, example),
+        is_differentiable=is_differentiable,
+        has_one_score=is_differentiable and has_one_score(at, example),
         at_data=at_data,
         reach=jnp.ones_like(at_data),
     )
@@ -187,22 +186,3 @@ def move_row(
     flat, unflatten = ravel_pytree(row)
     step = times(length, per_feature("scale", scale, row) * ravel_pytree(move)[0])
     return unflatten(jnp.clip(flat + step, *box(lower, upper, row)))
-
-
-def with_second_opinion(search: Callable[[Array], PyTree], key: Array) -> tuple[PyTree, PyTree]:
-    """`search(key)`, and the same from other starts, compiled once."""
-    both = stop_gradient(jax.lax.map(search, jnp.stack([key, jax.random.fold_in(key, 1)])))
-    return take_rows(both, 0), take_rows(both, 1)
-
-
-def is_confirmed(
-    moved: MovedLoss, value: Array, other: Array, moves: Array, masses: Array, noise: ArrayLike = 0
-) -> Array:
-    """Whether a second value agrees, and the moves survive being added to a much larger x."""
-    rows, moves = moved.rows, moved.in_box(moves)
-    lost = moved.moves_to(moved.points(moves)) - moves
-    lost, whole = (rows.sum(jnp.sum(masses * moved.norm.length(each), 1)) for each in (lost, moves))
-    premium = jnp.abs(value - rows.mean(moved.at_data[:, 0]))
-    rounding = 100 * jnp.finfo(value.dtype).eps * jnp.abs(value)
-    agrees = jnp.abs(value - other) <= TOLERANCE * premium + rounding + noise
-    return jnp.isfinite(value) & agrees & (lost <= TOLERANCE * whole)

@@ -4,7 +4,7 @@ A classifier's gradient at a row of another class points towards that class, as 
 would. Far points show the pieces of a loss that the data does not reach, and unsaturate a softmax.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from jax import Array
 from dro_optax._common.arrays import safe_divisor, take_rows
 from dro_optax.losses.batch.loops import is_traced, repeat
 from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
-from dro_optax.losses.wasserstein.climbing import Prices, climb, score, select, start_climbers
+from dro_optax.losses.wasserstein.climbing import climb, score, select, start_climbers
 from dro_optax.losses.wasserstein.coordinates import coordinate_climbers, points_per_row
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
-from dro_optax.losses.wasserstein.transport import Pricing, join, pick
+from dro_optax.losses.wasserstein.transport import Plan, Pricing, join, pick
+
+PlanOrNone = TypeVar("PlanOrNone", Plan, None)
 
 DEFAULT_RESTARTS, MOST_RESTARTS = 16, 1024
 KEPT = 3  # climbers a row that go on after the trials
@@ -25,6 +27,7 @@ _TRIAL_STEPS = 3
 _LONGEST_START = 30.0  # over a row's present moves; far out, a curved loss overstates its slope
 _PASSES_WITHOUT_GRADIENTS = 6
 _LEAST_SPREAD = 0.05  # with which a pass begins, since λ may change in it
+_GOLDEN_RATIO = 0.618  # its multiples spread the passes' grids evenly
 _DISTANCES = [3.0, 10.0, 3.0, 30.0]  # of pairs of random points, in deviations of the data, in turn
 
 
@@ -35,14 +38,18 @@ class Restarts(NamedTuple):
     is_row: Array  # [count]
 
 
+def random_phase(key: Array, like: Array) -> Array:
+    """A number in [0, 1) that shifts a grid, so that a second search does not repeat the first."""
+    return jax.random.uniform(jax.random.fold_in(key, 1), dtype=like.dtype)
+
+
 def draw_restarts(moved: MovedLoss, key: Array, count: int, length: Array) -> Restarts:
     """Two rows and two opposite offsets, over and over. `length` is that of a typical move."""
     rows, x, scale = moved.rows, moved.x[:, 0], moved.scale[0]
     mean, pairs = rows.mean(x)[None], -(-count // 4)
-    # A random offset must be √width times as long as a move to change a linear score as much.
-    widths = jnp.sqrt(rows.mean((x - mean) ** 2))[None] + length * scale * x.shape[1] ** (
-        0.5 if moved.norm.order == np.inf else 0
-    )
+    # To change a linear score as much as a corner of the cube does, it takes √width times as far.
+    reach = length * x.shape[1] ** 0.5 if moved.norm.order == np.inf else length
+    widths = jnp.sqrt(rows.mean((x - mean) ** 2))[None] + reach * scale
     noise = widths * jax.random.normal(key, (pairs, x.shape[1]), x.dtype)
 
     def distances(point: Array) -> Array:
@@ -75,6 +82,7 @@ def _restarted(
     if not moved.is_differentiable:
         return start_climbers(FULL_STRIDE * moved.norm.steepest(moves), lengths)
     # A piece of the loss that only one corner of the box reaches is easier to see from outside.
+    # So every second pair of offsets, the farther one, is not cut off at the box.
     is_outside = np.arange(len(restarts.points))[None, :, None] % 8 >= 6
     gradients = moved.at_points(jnp.where(is_outside, points, moved.points(moves)))[1]
     gradients = jnp.where(jnp.isfinite(gradients), gradients, 0)
@@ -116,21 +124,21 @@ def challenge(
 
 
 def alternate(
-    moved: MovedLoss, key: Array, climbers: Ascent, prices: Prices, steps: int, restarts: int
-) -> tuple[Ascent, Prices]:
+    moved: MovedLoss, key: Array, climbers: Ascent, plan: PlanOrNone, steps: int, restarts: int
+) -> tuple[Ascent, PlanOrNone]:
     """Passes of a challenge and then `steps` of climbing. A second pass has a better λ to go by."""
-    if not restarts or (moved.is_differentiable and moved.has_one_score):
-        return climb(moved, climbers, steps, prices)
-    passes = (1 if prices is None else 2) if moved.is_differentiable else _PASSES_WITHOUT_GRADIENTS
+    if not restarts or moved.has_one_score:
+        return climb(moved, climbers, steps, plan)
+    passes = (1 if plan is None else 2) if moved.is_differentiable else _PASSES_WITHOUT_GRADIENTS
     count = 4 * -(-restarts // (4 * passes))
-    length = jnp.ones((), moved.x.dtype) if prices is None else prices.pricing.unit
+    length = jnp.ones((), moved.x.dtype) if plan is None else plan.pricing.unit
     starts = draw_restarts(moved, key, passes * count, length)
     starts = jax.tree.map(lambda leaf: leaf.reshape(passes, count, *leaf.shape[1:]), starts)
-    shift = jax.random.uniform(jax.random.fold_in(key, 1), dtype=length.dtype)
+    shift = random_phase(key, length)
 
-    def one_pass(index: Array, state: tuple[Ascent, Prices]) -> tuple[Ascent, Prices]:
-        climbers, prices = state
-        pricing = None if prices is None else prices.pricing
+    def one_pass(index: Array, state: tuple[Ascent, PlanOrNone]) -> tuple[Ascent, PlanOrNone]:
+        climbers, plan = state
+        pricing = None if plan is None else plan.pricing
         notes, lengths = climbers.notes, climbers.notes.length[:, :1]
         if pricing is not None:
             scores = jnp.where(notes.best.length > length / 2, pricing.score(notes.best), -jnp.inf)
@@ -138,11 +146,11 @@ def alternate(
         climbers = climbers._replace(
             notes=notes._replace(spread=jnp.maximum(jnp.abs(notes.spread), _LEAST_SPREAD))
         )
-        phase = (shift + 0.618 * jnp.asarray(index, length.dtype)) % 1
+        phase = (shift + _GOLDEN_RATIO * jnp.asarray(index, length.dtype)) % 1
         climbers = challenge(moved, climbers, take_rows(starts, index), lengths, pricing, phase)
-        return climb(moved, climbers, steps, prices)
+        return climb(moved, climbers, steps, plan)
 
-    state = jax.lax.stop_gradient((climbers, prices))
+    state = jax.lax.stop_gradient((climbers, plan))
     if passes > 1 and is_traced(state):
         return repeat(one_pass, passes, state)
     for index in range(passes):  # an eager `repeat` would compile the inner loops at every call

@@ -19,14 +19,13 @@ from dro_optax.losses.batch.rows import AxisName
 from dro_optax.losses.wasserstein.moved_loss import (
     MovedLoss,
     check_scale,
-    is_confirmed,
     make_moved_loss,
     move_row,
     on_the_score,
-    with_second_opinion,
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
 from dro_optax.losses.wasserstein.penalty import NormPenalty
+from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, with_second_opinion
 from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
 from dro_optax.losses.wasserstein.search import DEFAULT_ROUNDS, Found, extrapolated_losses, search
 
@@ -136,9 +135,9 @@ class Wasserstein(AmbiguitySet):
         value, info, moves, masses = self._value(moved, found)
         is_stopped = (found.plan.chosen.length > 0.99 * found.reach) & (masses > 0)
         is_stopped &= found.plan.pricing.p > 1  # at p = 1 the extrapolation is what is wanted
-        reliable = is_confirmed(moved, value, self._value(moved, other).value, moves, masses)
+        reliable = agrees(moved, value, self._value(moved, other).value)
+        reliable &= is_resolved(moved, moves, masses) & ~moved.rows.any(is_stopped)
         samples = moved.loss.batch.unflatten(moved.points(moves))
-        reliable &= ~moved.rows.any(is_stopped)
         return WassersteinWorstCase(value, info.multiplier, samples, masses, reliable)
 
     def _moved(self, loss: BatchLoss) -> MovedLoss:

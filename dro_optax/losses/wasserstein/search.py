@@ -13,17 +13,25 @@ from dro_optax._common.arrays import argmax, length_and_direction, safe_divisor
 from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
 from dro_optax.losses.search.growth import FAR, RATE_ROUNDING, growth
 from dro_optax.losses.search.noise import random_directions
-from dro_optax.losses.wasserstein.climbing import select, start_climbers, try_lengths
+from dro_optax.losses.wasserstein.climbing import (
+    score,
+    select,
+    start_climbers,
+    try_lengths,
+    with_best,
+)
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
-from dro_optax.losses.wasserstein.restarts import KEPT, alternate
-from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, join, pick
+from dro_optax.losses.wasserstein.restarts import KEPT, alternate, random_phase
+from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, choose, join, pick
 
-DEFAULT_ROUNDS = 10
+DEFAULT_ROUNDS = 12
 _GROWTH_STEPS = 6
 _FIRST_PROBES = [0, 3, -3, 300, -300]  # where a gradient is sought, in sizes of the data
 _NEAR_LENGTHS = np.append(3.0 ** np.arange(-4, 0), 2.0 ** np.arange(7))  # in units
 _SHORT_LENGTHS = 4  # how many of those are shorter than a unit
 _FAR_LENGTHS = 3  # how many more lead from those to the farthest
+_RISE = 1.1  # in gain per length from one length to the next, more than rounding explains
+_RUNGS = 8  # lengths at which a line across the adversarial ball is tried
 _SECANT = 0.8  # past an overflow, the loss goes on along its secant over this last share of the way
 _LONGEST = 1e15  # in units; its square must not overflow
 
@@ -108,21 +116,17 @@ def search(
     budget = pricing.cost(radius) if multiplier is None else None
     plan = Plan(pricing, join(stay, stay), zero, standing, rows, budget)
 
-    aims = (
-        lines
-        if moved.has_one_score and moved.is_differentiable
-        else jnp.hstack([lines[:, :1], far.aims])
-    )
-    climbers, plan = _first_climbers(moved, aims, plan)
+    aims = lines if moved.has_one_score else jnp.hstack([lines[:, :1], far.aims])
+    climbers, plan = _first_climbers(moved, aims, plan, random_phase(key, unit))
     climbers, plan = alternate(moved, restart_key, climbers, plan, rounds, restarts)
     limit = jnp.inf if multiplier is None else RATE_ROUNDING * multiplier * size**p
     return Found(plan, climbers, reach, (far.rate == jnp.inf) | (far.rate > limit))
 
 
-def _first_climbers(moved: MovedLoss, aims: Array, plan: Plan) -> tuple[Ascent, Plan]:
+def _first_climbers(moved: MovedLoss, aims: Array, plan: Plan, phase: Array) -> tuple[Ascent, Plan]:
     """Tries lengths of all sizes, and starts a climber at each aim's best, and one near the row."""
     unit, (size, count, _) = plan.pricing.unit, aims.shape
-    near = unit * jnp.asarray(_NEAR_LENGTHS[None], unit.dtype)
+    near = unit * jnp.asarray(_NEAR_LENGTHS[None], unit.dtype) ** (1 - phase / 5)
     powers = jnp.asarray(np.arange(1, _FAR_LENGTHS + 1)[None] / (_FAR_LENGTHS + 1), unit.dtype)
     far = near[:, -1:] * (moved.reach / near[:, -1:]) ** powers
     lengths = jnp.minimum(jnp.hstack([jnp.tile(near, (size, 1)), far]), moved.reach)
@@ -132,15 +136,14 @@ def _first_climbers(moved: MovedLoss, aims: Array, plan: Plan) -> tuple[Ascent, 
     nearest = argmax(scores[:, :1, :_SHORT_LENGTHS])
     # A far peak shows as a rise in gain per length, even where the slope near the row pays better.
     rates = (tried.gain / safe_divisor(tried.length)).reshape(scores.shape)
-    is_peak = (rates > 1.1 * jnp.roll(rates, 1, -1))[..., _SHORT_LENGTHS:]
+    is_peak = (rates > _RISE * jnp.roll(rates, 1, -1))[..., _SHORT_LENGTHS:]
     is_peak |= ~is_peak.any(-1, keepdims=True)
     choice = argmax(jnp.where(is_peak, scores[..., _SHORT_LENGTHS:], -jnp.inf)) + _SHORT_LENGTHS
     best = pick(tried, jnp.hstack([nearest, choice + rungs * jnp.arange(count)[None]]))
     climbers = start_climbers(
         jnp.hstack([aims[:, :1], aims]), jnp.where(best.length > 0, best.length, unit)
     )
-    climbers = climbers._replace(notes=climbers.notes._replace(best=best))
-    return select(climbers, plan.score(best), KEPT), plan
+    return select(with_best(climbers, best), plan.score(best), KEPT), plan
 
 
 def find_peaks(moved: MovedLoss, key: Array, steps: int, restarts: int) -> Ascent:
@@ -150,13 +153,15 @@ def find_peaks(moved: MovedLoss, key: Array, steps: int, restarts: int) -> Ascen
     if not moved.is_differentiable:
         # Inside the ball the loss may be flat. The worst plan at p = 1 shows where it first rises.
         one = jnp.ones((), aims.dtype)
-        aims, steps = (
-            search(moved, key, one, one / 100, None, DEFAULT_ROUNDS, restarts).climbers.aim,
-            1,
-        )
-    climbers = start_climbers(aims, jnp.ones_like(moved.at_data))
-    # The grid of the features takes its size from the best move, so there must be one.
-    move = stop_gradient(moved.project(aims, climbers.notes.length))
-    best = climbers.notes.best._replace(move=move)
-    climbers = climbers._replace(notes=climbers.notes._replace(best=best))
+        aims = search(moved, key, one, one / 100, None, DEFAULT_ROUNDS, restarts).climbers.aim
+        steps = 1
+    # Each climber starts from the highest of some points on its line, the last on the surface.
+    rungs = _RUNGS if moved.has_one_score else 1
+    below = jnp.arange(rungs, dtype=aims.dtype) * (1 - random_phase(key, aims) / rungs) / rungs
+    tried = try_lengths(moved, aims, jnp.ones_like(aims[..., :1]) - below[None, None])
+    rung = argmax(score(None, tried).reshape(*aims.shape[:2], rungs))
+    best = pick(tried, rung + rungs * jnp.arange(aims.shape[1])[None])
+    climbers = start_climbers(choose(rung > 0, best.move, aims), jnp.ones_like(moved.at_data))
+    climbers = climbers._replace(stride=jnp.where(rung > 0, 0.5 / rungs, climbers.stride))
+    climbers = with_best(climbers, best._replace(length=climbers.notes.length))
     return alternate(moved, key, climbers, None, steps, restarts)[0]

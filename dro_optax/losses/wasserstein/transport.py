@@ -1,6 +1,6 @@
 """Shares a transport budget out among the moves that a search has tried, which sets λ."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from jax import Array
 from dro_optax._common.arrays import argmax, per_row, safe_divisor
 from dro_optax.losses.batch.loops import repeat_while
 from dro_optax.losses.batch.rows import Rows
+
+Tree = TypeVar("Tree")
 
 _MAX_CUTS = 200
 _PRECISION = 1e-10  # of the premium; in float64, every further digit costs two cuts
@@ -22,19 +24,19 @@ class Moves(NamedTuple):
     length: Array  # [rows, count]
 
 
-def pick(tree, picks: Array):
+def pick(tree: Tree, picks: Array) -> Tree:
     """Columns `picks` [rows, count] of arrays [rows, columns, ...]."""
     return jax.tree.map(
         lambda leaf: jnp.take_along_axis(leaf, per_row(picks, leaf), 1, mode="clip"), tree
     )
 
 
-def choose(condition: Array, first, second):
+def choose(condition: Array, first: Tree, second: Tree) -> Tree:
     """`jnp.where` on trees, with the condition on their leading axes."""
     return jax.tree.map(lambda a, b: jnp.where(per_row(condition, a), a, b), first, second)
 
 
-def join(*trees):
+def join(*trees: Tree) -> Tree:
     """Arrays [rows, columns, ...] side by side."""
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, 1), *trees)
 
