@@ -82,10 +82,10 @@ def estimate(function, *arguments, rare_share=0.5, **jit_options):
         "xla_gpu_enable_triton_gemm": False,
     }
     jax.clear_caches()
-    start = time.perf_counter()
+    start = time.process_time()
     lowered = jax.jit(function, **jit_options).lower(*jax.tree.map(abstract, arguments))
     compiled = lowered.compile(options)
-    elapsed = time.perf_counter() - start
+    elapsed = time.process_time() - start
     counts = Program(compiled.as_text(), rare_share).count("ENTRY")
     counts.update(compile_seconds=elapsed, workspace=compiled.memory_analysis().temp_size_in_bytes)
     return counts

@@ -110,7 +110,7 @@ def main():
     print(f"Compiled by jax {jax.__version__} for an H100. Times are estimates.")
     if args.part == "speed":
         header = ["width, MLP, layers", "optimizer", "ms", "over Optax", "over bfloat16", "kernels"]
-        header += ["GB moved", "workspace GB", "waits for host", "compile s"]
+        header += ["GB moved", "workspace GB", "waits for host", "compile, CPU s"]
         print_table(header, speed_rows(args.model or MODELS, list(OPTIMIZERS)))
     if args.part == "decay":
         print_table(["weight decay", "kernels", "GB moved"], decay_rows())
