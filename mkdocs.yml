@@ -19,16 +19,3 @@ nav:
 validation:
   anchors: warn
   omitted_files: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            merge_init_into_class: true
-            separate_signature: true

@@ -1,6 +1,9 @@
 """Runs the Python blocks of each page in order, in one namespace."""
 
+import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -25,6 +28,16 @@ def test_samples_run(page):
     assert "dro" in namespace
 
 
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "mesh" in "".join(blocks(page))], ids=lambda page: page.name
+)
+def test_samples_with_a_mesh_also_run_on_one_device(page):
+    """This process has eight devices. Samples without a mesh use only the first."""
+    setup = "import jax; jax.config.update('jax_disable_most_optimizations', True)"
+    program = "\n".join([setup, "assert jax.device_count('cpu') == 1", *blocks(page)])
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True)
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([\w./-]+)[^)]*\)", page.read_text()):
@@ -32,5 +45,16 @@ def test_links_lead_somewhere():
 
 
 def test_the_api_reference_lists_every_public_name():
-    listed = re.findall(r"^::: dro_optax\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(dro_optax.__all__)
+    listed = re.findall(r"^### (\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(listed) == {*dro_optax.__all__, "RobustClassifier", "RobustRegressor"}
+
+
+@pytest.mark.parametrize("name", dro_optax.__all__)
+def test_docstrings_give_each_argument_and_the_result(name):
+    function = getattr(dro_optax, name)
+    text = inspect.getdoc(function)
+    assert text
+    if inspect.isfunction(function):
+        assert "Returns:" in text
+        documented = re.findall(r"^    (\w+):", text, re.MULTILINE)
+        assert set(inspect.signature(function).parameters) <= set(documented)
