@@ -36,6 +36,11 @@ _BLOCKED_FROM = 1700
 _ROUGH_TOLERANCE = 0.15
 # In a smaller unit R² could overflow float16.
 _LEAST_UNIT = 1 / 7
+# The entries of a low-rank matrix are its norm over its side. Under this norm they would be
+# subnormal in float16, and where they are all alike their roundings would add up.
+_LEAST_NORM = 1 / 16
+# The first step's factor is as small as X is large, so X starts in this unit.
+_START_UNIT = 8
 
 
 Term = tuple[Any, Triangle]
@@ -86,7 +91,8 @@ def _iterate(
     is_stored = min(x.shape[1:]) >= arithmetic.stored_from
     start = _cut(x)
     if is_stored:
-        start = Panels(_stored([part.astype(arithmetic.dtype) for part in start.parts]), start.axis)
+        rounded = [(part / _START_UNIT).astype(arithmetic.dtype) for part in start.parts]
+        start = Panels(_stored(rounded), start.axis)
     stride = 2 if _pairs_steps(x, arithmetic) else 1
     cut = len(polynomials) % stride or stride
     later = [polynomials[at : at + stride] for at in range(cut, len(polynomials), stride)]
@@ -95,7 +101,7 @@ def _iterate(
     panels = _first_pass(start, polynomials[:cut], unit, arithmetic)
     parts, axis = _later_passes(panels, unit, later, arithmetic, x.dtype)
     pairing = sum(inner(a.astype(x.dtype), b) for a, b in zip(start.parts, parts, strict=True))
-    return jnp.concatenate(parts, axis), jnp.asarray(pairing)
+    return jnp.concatenate(parts, axis), (_START_UNIT if is_stored else 1) * jnp.asarray(pairing)
 
 
 _rounded = jax.custom_jvp(_iterate, nondiff_argnums=(1, 2))
@@ -156,12 +162,13 @@ def _later_passes(
     for polynomials in passes:
         steps, unit = _in_unit(polynomials, unit)
         r = gram(x, arithmetic)
-        if _is_16_bit(r) and [len(step) for step in steps] == [2]:
+        b, c, *_ = steps[0]
+        if _is_16_bit(r) and sum(map(len, steps)) == 2 and abs(b) > _LEAST_NORM:
             # This form reads one matrix less, but commutes with R too loosely for a second step.
-            ((b, c),) = steps
             z = commuting_product(r, _combine([(c, r)], b), arithmetic)
         else:
-            z = _combine(_steps_on_gram(r, steps, arithmetic))
+            terms = _steps_on_gram(r, steps, arithmetic)
+            z = _combine(terms) if len(terms) > 1 else terms[0][1]
         x = apply(z, x, arithmetic, add=True)
     return Panels([unit * part.astype(dtype) for part in x.parts], x.axis)
 
@@ -192,7 +199,9 @@ def _steps_on_gram(r: Triangle, steps: list[Polynomial], arithmetic: Arithmetic)
 
 def _evaluate(coefficients: Polynomial, r: Triangle, arithmetic: Arithmetic) -> list[Term]:
     """A quadratic in R, or a quartic, with no constant term."""
-    square = commuting_product(r, r, arithmetic)
+    is_faint = coefficients[1] * _LEAST_NORM > 1  # R² is about the reciprocal of its coefficient.
+    wide = working_dtype(r[0][0].dtype) if is_faint else None
+    square = commuting_product(r, r, arithmetic, dtype=wide)
     if len(coefficients) == 2:
         return list(zip(coefficients, (r, square), strict=True))
     # With S = R + R²/κ, a quartic is linear in R, S and S².
@@ -206,8 +215,6 @@ def _evaluate(coefficients: Polynomial, r: Triangle, arithmetic: Arithmetic) -> 
 def _combine(terms: list[Term], diagonal: Any = None, dtype: DTypeLike | None = None) -> Triangle:
     """diagonal·I + Σ weight·matrix, rounded once."""
     first = terms[0][1]
-    if len(terms) == 1 and diagonal is None and isinstance(terms[0][0], float) and terms[0][0] == 1:
-        return first
     if _is_16_bit(first):
         terms = [(_opaque(weight), matrix) for weight, matrix in terms]
 

@@ -78,14 +78,20 @@ def gram(x: Panels, arithmetic: Arithmetic, dtype: DTypeLike | None = None) -> T
 
 
 def commuting_product(
-    a: Triangle, b: Triangle, arithmetic: Arithmetic, start: Triangle | None = None
+    a: Triangle,
+    b: Triangle,
+    arithmetic: Arithmetic,
+    start: Triangle | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Triangle:
     """start + A·B, for Hermitian matrices that commute."""
 
     def block(i: int, j: int) -> jax.Array:
         column = [(part.conj(), axis) for part, axis in _row(b, j)]
         pairs = zip(_row(a, i), column, strict=True)
-        return multiply(pairs, arithmetic, start[i][j] if start else None, is_block=len(a) > 1)
+        return multiply(
+            pairs, arithmetic, start[i][j] if start else None, dtype, is_block=len(a) > 1
+        )
 
     return triangle(len(a), block)
 
