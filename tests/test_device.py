@@ -14,8 +14,8 @@ from tests.steps.helpers import normal, polar64, run
 
 pytestmark = pytest.mark.usefixtures("optimized")
 STRAY = {"cpu": 0.01, "gpu": 0.05, "tpu": 0.2}
-# From 1,700 on, an accelerator's symmetric products are cut into blocks.
-SHAPES = [(300, 77)] if jax.default_backend() == "cpu" else [(300, 77), (600, 520), (1750, 2700)]
+# From 1,400 on, an accelerator's symmetric products are cut into blocks.
+SHAPES = [(300, 77)] if jax.default_backend() == "cpu" else [(300, 77), (600, 520), (1450, 2300)]
 
 
 @pytest.mark.quick

@@ -17,19 +17,20 @@ Function = Callable[[Any, Any], Any]
 """(item, what goes with it) -> an item of the same shapes and types."""
 
 _CPU_ENTRIES = 2**19
-_ACCELERATOR_ENTRIES = 5 * 2**24
+_ACCELERATOR_ENTRIES = 5 * 2**24, 8 * 2**24  # Of about six bytes each: 0.5 to 0.8 GB.
 
 
 def batch_limit(platform: Platform, rows: int, columns: int) -> int:
     """How many matrices of this shape to work on at once.
 
-    A CPU wants a batch to stay in its cache. An accelerator wants few launches, within 0.5 GB for
-    the matrices and their Gram matrices, but large ones still go four square or two long at a time.
+    A CPU wants a batch to stay in its cache. An accelerator wants few launches, within a budget
+    for the matrices and their Gram matrices. Large ones take more launches each, and get more.
     """
     if platform == "cpu":
         return max(1, _CPU_ENTRIES // max(1, rows * columns))
     short = min(rows, columns)
-    budget = max(_ACCELERATOR_ENTRIES, 8 * short**2)
+    least, most = _ACCELERATOR_ENTRIES
+    budget = min(max(least, 16 * short**2), most)
     return max(2, budget // max(1, short * (rows + columns)))
 
 

@@ -31,7 +31,7 @@ from dro_optax.linalg.products import (
 _GRAM_ASPECT = 1.5
 # From this side on, symmetric products are cut into two blocks a side. Narrower blocks would wait
 # on memory, and more of them would double the compile time to save 2%.
-_BLOCKED_FROM = 1700
+_BLOCKED_FROM = 1400
 # From this tolerance on, steps of degree nine may stand in for quintics. They round worse.
 _ROUGH_TOLERANCE = 0.15
 # In a smaller unit R² could overflow float16.
