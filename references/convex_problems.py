@@ -135,7 +135,7 @@ class Problem(NamedTuple):
             return x, np.where(signal + 0.5 * rng.normal(size=ROWS) > 0, flips, -flips) * 1.0
         return x, 3 + signal + 0.3 * rng.standard_t(4, ROWS)
 
-    def solve(self, loss_fn=loss):
+    def solve(self):
         x, y = self.data()
         start = {
             "zero": np.zeros(FEATURES + 1),
@@ -145,7 +145,9 @@ class Problem(NamedTuple):
         labels = y, np.full(ROWS, LOSSES.index(self.loss))
         groups = GROUP_OF_ROW if self.ambiguity == "Groups" else None
         options = {"ambiguity": SETS[self.ambiguity], "groups": groups, **OPTIONS[self.limits]}
-        return dro.solve(loss_fn, start, jax.random.key(0), x, labels, progress=False, **options)
+        return dro.solve(
+            loss, start, jax.random.key(0), x, labels, audit=False, progress=False, **options
+        )
 
     def _losses(self, scores, y, worsening=0):
         error, margin = y - scores, cp.multiply(np.sign(y), scores)

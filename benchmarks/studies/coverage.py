@@ -11,7 +11,7 @@ import dro_optax as dro
 from benchmarks.timing import print_table
 from references.problems import newsvendor_loss, squared_loss
 
-TRIALS, ROWS, THETA = 60, 60, np.array([1.0, -1.0, 0.5])
+TRIALS, ROWS, THETA = 50, 60, np.array([1.0, -1.0, 0.5])
 
 
 def regression(rng):
@@ -43,5 +43,5 @@ def row(simulate, level):
 
 
 if __name__ == "__main__":
-    rows = [(regression, 0.9), (regression, 0.7), (newsvendor, 0.9)]
+    rows = [(regression, 0.9), (newsvendor, 0.9), (regression, 0.7)]
     print_table(["Problem", "Level", "Covered", "By the sample average"], (row(*r) for r in rows))

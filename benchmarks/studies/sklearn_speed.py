@@ -26,7 +26,7 @@ X = RNG.normal(size=(500, 20))
 TARGETS = X @ RNG.normal(size=20) / 2 + RNG.normal(size=500)
 LABELS = np.sign(TARGETS)
 RADII = [0.01, 0.02, 0.05, 0.1, 0.2]
-PATIENCE = 8.0  # seconds, after which a peer's time is extrapolated from the fits so far
+PATIENCE = 4.0  # seconds, after which a peer's time is extrapolated from the fits so far
 
 
 def logistic(w, b, x, y):

@@ -36,7 +36,9 @@ def main():
         "batch_size": BATCH,
         "steps": EPOCHS * (ROWS // BATCH),
     }
-    fit = functools.partial(dro.solve, *problem, linear=lambda m: m, progress=False, **options)
+    fit = functools.partial(
+        dro.solve, *problem, linear=lambda m: m, audit=False, progress=False, **options
+    )
 
     # The first turn includes compilation.
     times = np.array([[seconds(lambda m=m: fit(**m)) for m in METHODS.values()] for _ in range(2)])

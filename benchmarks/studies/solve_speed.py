@@ -1,6 +1,6 @@
 """Time to come within 0.1% of the optimum, beside the peers.
 
-`solve` runs at its defaults, to its own end. Each peer gets the best of several settings of its
+`solve` runs to its own end, without its audit. Each peer gets the best of several settings of its
 own optimizer, and is stopped the moment that the exact objective shows it close enough.
 Any arguments are LIBSVM regression files, which are solved as in the Sinkhorn DRO authors' study.
 """
@@ -112,7 +112,7 @@ def row(name, task):
     loss = logistic_loss if task.is_logistic else squared_loss
     problem = loss, np.zeros(task.x.shape[1]), jax.random.key(0), task.x, task.y
     ours = functools.partial(
-        dro.solve, *problem, kernel=dro.Gaussian(EPSILON), multiplier=task.multiplier
+        dro.solve, *problem, kernel=dro.Gaussian(EPSILON), multiplier=task.multiplier, audit=False
     )
     jax.clear_caches()
     first, again, solution = seconds(ours), median_seconds({"ours": ours}, rounds=5)["ours"], ours()

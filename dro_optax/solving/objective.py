@@ -131,20 +131,23 @@ def make_sensitivity(
     return sensitivity
 
 
-@functools.partial(jit_for_one_use, static_argnames="is_audited")
+@jit_for_one_use
 def diagnose(
     objective: Objective,
     params: PyTree,
     key: Array,
     data: Data,
+    audited: Data | None,
     ambiguity: AmbiguitySet,
     multiplier: Array,
-    is_audited: bool,
-) -> tuple[Array, Array]:
-    """Whether the true risk is finite and, if it is audited, whether the value is close to it."""
+) -> tuple[Any, Any]:
+    """Whether the true risk is finite, and whether the value on the audited rows is close to it."""
 
-    def examine(ambiguity: AmbiguitySet, loss: BatchLoss, key: Array) -> tuple[Any, Any]:
-        is_reliable = not is_audited or ambiguity.is_reliable(loss, key)
-        return ambiguity.is_finite(loss, key, multiplier), is_reliable
+    def is_finite(ambiguity: AmbiguitySet, loss: BatchLoss, key: Array) -> Any:
+        return ambiguity.is_finite(loss, key, multiplier)
 
-    return objective.apply(examine, params, key, data, ambiguity)
+    return (
+        objective.apply(is_finite, params, key, data, ambiguity),
+        audited is None
+        or objective.apply(type(ambiguity).is_reliable, params, key, audited, ambiguity),
+    )

@@ -32,6 +32,7 @@ _SAMPLES_IN_ALL = 2**14
 _COPIES = 8
 _STEPS, _STEPS_PER_PARAMETER, _STEPS_FOR_CONSTRAINTS = 1000, 100, 5000
 _CHECKING_STEPS = 30
+_AUDITED_ROWS = 128  # an audit can take thousands of gradients a row
 
 
 class Fit(NamedTuple):
@@ -274,7 +275,8 @@ class Task:
             params, data, ambiguity, price = cast_floats(
                 (self.shape.unflatten(fit.position), data, fit.ambiguity, multiplier), self.dtype
             )
-            flags = diagnose(self.objective, params, self.key, data, ambiguity, price, is_audited)
+            audited = cast_floats(data.sample(_AUDITED_ROWS), self.dtype) if is_audited else None
+            flags = diagnose(self.objective, params, self.key, data, audited, ambiguity, price)
         return bool(flags[0]), bool(flags[1])
 
 

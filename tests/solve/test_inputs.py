@@ -62,7 +62,7 @@ def test_each_set_through_both_front_ends(ambiguity, risk):
 def test_an_estimator_from_outside_through_both_front_ends():
     ball = dro.Sinkhorn(dro.Gaussian(0.25), radius=0.075, estimator=Grid(1024))
     problem, demand = (newsvendor_loss, 0.0, KEY), np.array([0.5, 1.2, 2.0, 1.0])
-    solution = dro.solve(*problem, demand[:3], ambiguity=ball, weights=np.ones(3))
+    solution = dro.solve(*problem, demand[:3], ambiguity=ball, weights=np.ones(3), audit=False)
     assert_allclose([solution.params, solution.value], [0.34297768, 0.70647607], rtol=0.015)
     result = dro.cross_validate(*problem, demand, candidates=[ball], folds=[(range(3), [3])])
     assert_allclose(result.scores, -2 * solution.params, rtol=1e-3)

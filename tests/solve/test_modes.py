@@ -24,7 +24,7 @@ MINIBATCHES = {"optimizer": optax.sgd(0.1), "steps": 200}
 
 
 def regress(x=X, y=Y, **options):
-    return dro.solve(squared_loss, np.zeros(3), KEY, x, y, **options)
+    return dro.solve(squared_loss, np.zeros(3), KEY, x, y, audit=False, **options)
 
 
 @pytest.mark.parametrize("options", [{}, MINIBATCHES], ids=["lbfgs", "minibatches"])

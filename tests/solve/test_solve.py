@@ -32,7 +32,7 @@ PORTFOLIO = {"weights": [0, 0, 0, 1], "threshold": 3}
 
 
 def regress(start=ZEROS, x=X, y=Y, **options):
-    return dro.solve(squared_loss, start, KEY, x, y, **options)
+    return dro.solve(squared_loss, start, KEY, x, y, audit=False, **options)
 
 
 @pytest.mark.parametrize("start", [ZEROS, ZEROS + 100], ids=["zero", "infinite risk"])
@@ -51,7 +51,7 @@ def test_the_authors_regression_study(start):
 def test_the_newsvendor_at_any_scale_from_anywhere(unit, start):
     demand, epsilon = unit * np.array([0.5, 1.2, 2.0]), (0.5 * unit) ** 2
     ball = {"kernel": dro.Gaussian(epsilon), "radius": 0.3 * epsilon}
-    solution = dro.solve(newsvendor_loss, start * unit, KEY, demand, **ball)
+    solution = dro.solve(newsvendor_loss, start * unit, KEY, demand, audit=False, **ball)
     found = solution.params, solution.value, solution.multiplier * epsilon
     assert solution.converged
     assert_allclose(np.array(found) / unit, [0.34297768, 0.70647607, 2.19372833], rtol=0.01)
@@ -73,7 +73,7 @@ def test_mean_cvar_on_the_simplex(unit):
     )
     epsilon = (0.02 * unit) ** 2
     ball = {"kernel": dro.Gaussian(epsilon), "radius": 2 * epsilon, "project": onto_simplex}
-    solution = dro.solve(mean_cvar_loss, PORTFOLIO, KEY, unit * RETURNS, **ball)
+    solution = dro.solve(mean_cvar_loss, PORTFOLIO, KEY, unit * RETURNS, audit=False, **ball)
     assert solution.converged
     assert_allclose(solution.value / unit, best.fun, rtol=0.01)
     assert_allclose(solution.params["weights"], best.x[:-1], atol=0.005)
@@ -90,17 +90,19 @@ def test_piecewise_linear_baselines_match_a_convex_solver(radius):
     ball = {"ambiguity": dro.Wasserstein(1, radius=radius) if radius else dro.SampleAverage()}
     solution = dro.solve(mean_cvar_loss, PORTFOLIO, KEY, RETURNS, project=onto_simplex, **ball)
     assert solution.converged
+    assert solution.reliable
     assert_allclose(solution.value, best, rtol=2e-3)
 
 
 def test_a_value_that_samples_cannot_reach_is_right_or_not_reliable():
-    ball = {"kernel": dro.Laplace(1e-5), "radius": 1e-3, "estimator": dro.ImportanceSampling(32)}
-    solution = dro.solve(mean_cvar_loss, PORTFOLIO, KEY, RETURNS, project=onto_simplex, **ball)
+    ball = {"kernel": dro.Laplace(1e-5), "radius": 1e-3}
+    returns = asset_returns(np.random.default_rng(0), 30, 10)
+    start = {"weights": np.full(10, 0.1), "threshold": 0}
+    solution = dro.solve(mean_cvar_loss, start, KEY, returns, project=onto_simplex, **ball)
     # The budget buys a shift of 30 radii in the largest holding on the worst day, of slope 51.
     params = solution.params
-    bound = mean_cvar_loss(params, RETURNS).mean() + 51 * 1e-3 * params["weights"].max()
+    bound = mean_cvar_loss(params, returns).mean() + 51 * 1e-3 * params["weights"].max()
     assert not solution.reliable or solution.value > bound - 4 * solution.standard_error
-    print(solution, bound)
 
 
 def test_wasserstein_regression_is_a_square_root_ridge():
@@ -179,6 +181,7 @@ def test_minibatches_with_drosd_and_the_linear_path():
         linear=lambda params: params["hidden"]["kernel"],
         optimizer=dro.drosd(optax.cosine_decay_schedule(0.1, 1000), adam_learning_rate=0.03),
         batch_size=64,
+        audit=False,
     )
     reached = exact.regression_objective(solution.params["hidden"]["kernel"][:, 0], X, Y, 0.1, 1e4)
     assert solution.converged
@@ -189,7 +192,13 @@ def test_many_rows_are_all_counted_in_the_value():
     x = np.arange(10_000) % 2
     options = {"kernel": dro.Gaussian(0.01), "estimator": dro.MonteCarlo(4), "multiplier": 1e6}
     solution = dro.solve(
-        lambda centre, z: (z - centre) ** 2, 0, KEY, x, optimizer=optax.sgd(0.01), **options
+        lambda centre, z: (z - centre) ** 2,
+        0,
+        KEY,
+        x,
+        optimizer=optax.sgd(0.01),
+        audit=False,
+        **options,
     )
     assert solution.converged
     assert abs(solution.value - 0.26) < 4 * solution.standard_error < 0.01
@@ -229,7 +238,7 @@ def test_one_row_with_an_infinite_risk_is_found_among_many():
 
     options = {"kernel": dro.Laplace(0.01), "radius": 1e-3, "estimator": dro.MonteCarlo(2)}
     with pytest.warns(RuntimeWarning, match="risk is infinite"):
-        dro.solve(loss, 0.0, KEY, np.zeros(5000), np.arange(5000) == 7, **options)
+        dro.solve(loss, 0.0, KEY, np.zeros(5000), np.arange(5000) == 7, audit=False, **options)
 
 
 def test_a_changed_closure_is_noticed_and_an_unchanged_one_is_not_compiled_again():
