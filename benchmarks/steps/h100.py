@@ -46,7 +46,7 @@ OPTIMIZERS = {
 }
 
 
-def estimate_step(tx, shapes, sharding=None):
+def estimate_step(tx, shapes, sharding=None, **options):
     """The parameters and the state are donated. With a sharding, all of their matrices have it."""
 
     def step(params, state, grads):
@@ -54,7 +54,7 @@ def estimate_step(tx, shapes, sharding=None):
         return optax.apply_updates(params, updates), state
 
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    state, options = jax.eval_shape(tx.init, params), {}
+    state = jax.eval_shape(tx.init, params)
     if sharding is not None:
         whole = sharding.update(spec=jax.P())
         placement = jax.tree.map(
@@ -63,7 +63,7 @@ def estimate_step(tx, shapes, sharding=None):
         params, state = jax.tree.map(
             lambda x, at: x.update(sharding=at), (params, state), placement
         )
-        options = {"out_shardings": placement}
+        options["out_shardings"] = placement
     return estimate(step, params, state, params, donate_argnums=(0, 1), **options)
 
 
@@ -85,6 +85,22 @@ def speed_rows(models, names):
             )
 
 
+def whitening_rows(models):
+    """Roots are refreshed one step in 20. Gradients enter one step in 5, so that bounds the cost."""
+    tx = dro.drosd(RATE, whitening=dro.Kronecker())
+    for width, hidden, layers in models:
+        shapes = transformer(width, layers, hidden)
+        peer = estimate_step(OPTIMIZERS["bfloat16 Muon"], shapes)
+        least, most = (estimate_step(tx, shapes, rare_share=1 / period) for period in (20, 5))
+        yield (
+            f"{width}, {hidden}, {layers}",
+            f"{1e3 * peer['seconds']:.1f}",
+            f"{1e3 * least['seconds']:.1f} to {1e3 * most['seconds']:.1f}",
+            f"{least['workspace'] / 1e9:.2f}",
+            f"{least['waits']:.0f}",
+        )
+
+
 def decay_rows():
     for weight_decay in (0.0, 0.1):
         counts = estimate_step(dro.drosd(RATE, weight_decay=weight_decay), transformer(768, 2))
@@ -104,7 +120,9 @@ def mesh_rows(shapes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", default="speed", choices=["speed", "decay", "mesh"])
+    parser.add_argument(
+        "part", nargs="?", default="speed", choices=["speed", "whitening", "decay", "mesh"]
+    )
     parser.add_argument("--model", type=int, nargs=3, action="append", help="width, MLP, layers")
     args = parser.parse_args()
     print(f"Compiled by jax {jax.__version__} for an H100. Times are estimates.")
@@ -112,6 +130,9 @@ def main():
         header = ["width, MLP, layers", "optimizer", "ms", "over Optax", "over bfloat16", "kernels"]
         header += ["GB moved", "workspace GB", "waits for host", "compile, CPU s"]
         print_table(header, speed_rows(args.model or MODELS, list(OPTIMIZERS)))
+    if args.part == "whitening":
+        header = ["width, MLP, layers", "bfloat16 Muon, ms", "whitened, ms", "workspace GB"]
+        print_table([*header, "waits for host"], whitening_rows(args.model or MODELS[::3]))
     if args.part == "decay":
         print_table(["weight decay", "kernels", "GB moved"], decay_rows())
     if args.part == "mesh":

@@ -166,6 +166,25 @@ def noise_rows(models, rounds):
         yield model, f"{times['plain'] * 1e3:.1f}", f"{mean / times['plain'] - 1:.1%}"
 
 
+def whitening_rows(models, rounds):
+    """The mean over a whole period of refreshes, after the first steps, which refresh all."""
+    whitening = dro.Kronecker()
+    for model, shapes in models.items():
+        peer = jax_contender(muon(RATE), shapes)[0]
+        first, _, compile_time = jax_contender(dro.drosd(RATE, whitening=whitening), shapes)
+
+        def period(state, update=first.func, grads=first.args[0]):
+            for _ in range(whitening.every):
+                state = update(grads, state, grads)[1]
+            return state
+
+        settled = functools.partial(period, period(first.args[1]))
+        times = median_seconds({"peer": peer, "period": settled}, rounds=rounds)
+        mean = times["period"] / whitening.every
+        cells = f"{times['peer'] * 1e3:.0f}", f"{mean * 1e3:.0f}", f"{times['peer'] / mean:.2f}"
+        yield model, *cells, compile_time
+
+
 def depth_rows(width):
     for layers in (2, 12, 48):
         params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in transformer(width, layers)]
@@ -178,7 +197,7 @@ def depth_rows(width):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["speed", "odd", "noise", "depth"])
+    parser.add_argument("part", nargs="?", choices=["speed", "odd", "noise", "whitening", "depth"])
     parser.add_argument("--widths", type=int, nargs="+", help="two-layer transformers instead")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -193,6 +212,9 @@ def main():
         print_table(header, speed_rows(ODD_MODELS, lambda _: names[:2], args.rounds))
     if args.part == "noise":
         print_table(["model", "ms", "added by GradientNoise"], noise_rows(models, args.rounds))
+    if args.part == "whitening":
+        header = ["model", "Optax, ms", "whitened, ms", "speed-up", "compile s"]
+        print_table(header, whitening_rows(models, args.rounds))
     if args.part in (None, "depth"):
         header = ["layers of width 768", "optimizer", "compile s", "workspace MB", "state/params"]
         print_table(header, depth_rows(768))

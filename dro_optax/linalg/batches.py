@@ -105,7 +105,7 @@ def _join(items: list[Item]) -> Item:
 def _split(item: Item, count: int) -> list[Item]:
     leaves, structure = jax.tree.flatten(item)
     parts = (lax.split(x, [len(x) // count] * count) if count > 1 else [x] for x in leaves)
-    return list(map(structure.unflatten, zip(*parts, strict=True)))
+    return [jax.tree.unflatten(structure, each) for each in zip(*parts, strict=True)]
 
 
 def _even_batches(length: int, limit: int) -> tuple[int, int]:

@@ -41,12 +41,14 @@ def shard_over_matrices(function: Callable[..., Any], mesh: AbstractMesh, *stack
 def keeping_sharding(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
     """`function(*arguments)`, free to reshape and contract, with results sharded as `like` is."""
     mesh = mesh_of(like)
-    if mesh and mesh.explicit_axes:
+    if mesh is None:
+        return function(*arguments)
+    if mesh.explicit_axes:
         shardings = jax.tree.map(
             lambda x: jax.NamedSharding(mesh, jax.typeof(x).sharding.spec), like
         )
         return jax.sharding.auto_axes(function, out_sharding=shardings)(*arguments)
-    if not (mesh := shared_mesh(like)):
+    if not shared_mesh(like):
         return function(*arguments)
 
     # Auto axes hide their sharding, so XLA must infer it: from `old` alone, once `new` has none.
