@@ -12,11 +12,13 @@ import numpy as np
 
 from benchmarks.plots import save
 from benchmarks.steps.tasks import HARD_TASKS, HELD_OUT_TASKS, IMAGE_TASKS, SPLIT_TASKS, TEXT_TASKS
-from benchmarks.steps.tuning import runs, tuned
+from benchmarks.steps.tuning import MUON_ONLY_TASKS, runs, tuned
 from benchmarks.timing import describe_machine, median_seconds, print_table
 
-PEERS = ("Muon", "SOAP", "whitened")
-SWEPT_TASKS = ("width 48, batch 32", "MLP, batch 32", "MLP, batch 512", "CNN, batch 32")
+PEERS = ("Muon", "whitened", "SOAP")
+# SOAP's search is the longest, so it is left out on the dearest tasks.
+WITHOUT_SOAP = (*MUON_ONLY_TASKS, "width 48, 2,000 steps")
+SWEPT_TASKS = ("width 48, batch 32", "MLP, batch 32", "MLP, batch 512")
 GOOD = 1.04  # A good rate comes within this factor of Muon's best loss.
 TIMED_STEPS = 100
 
@@ -25,20 +27,27 @@ def summary(losses):
     return f"{losses.mean():.3f} ± {losses.std(ddof=1) / np.sqrt(len(losses)):.3f}"
 
 
+def entrants(task, optimizers=PEERS):
+    return [name for name in optimizers if name != "SOAP" or task not in WITHOUT_SOAP]
+
+
 def print_losses(tasks, optimizers, setting=tuned):
     def row(task):
-        return task, *(summary(runs(task, name).final(setting(task, name))) for name in optimizers)
+        finals = (
+            runs(task, name).final(setting(task, name)) for name in entrants(task, optimizers)
+        )
+        return task, *map(summary, finals)
 
     print_table(["Validation loss", *optimizers], map(row, tasks))
 
 
 def losses_by_share(task, optimizer):
-    """Mean losses on ever shorter schedules, down to the first that ends above Muon's full one."""
+    """Mean losses on ever shorter schedules, to the first that is no better than Muon's."""
     setting, target = tuned(task, optimizer), runs(task, "Muon").final(tuned(task, "Muon")).mean()
     losses = {}
     for share in np.arange(10, 0, -1) / 10:
         losses[share] = runs(task, optimizer).final(setting, share).mean()
-        if losses[share] > target:
+        if losses[share] >= target:
             break
     return losses
 
@@ -51,7 +60,7 @@ def share_of_steps(task, optimizer):
 
 def seconds_per_step(task):
     """With the forward and backward passes."""
-    settings = {name: tuned(task, name).options() for name in PEERS}
+    settings = {name: tuned(task, name).options() for name in entrants(task)}
     calls = {
         name: functools.partial(runs(task, name).train, 0, TIMED_STEPS, **options)
         for name, options in settings.items()
@@ -60,12 +69,12 @@ def seconds_per_step(task):
 
 
 def losses_by_rate(task, optimizer):
-    """From the best setting, by factors of two each way, up to the first rate that is not good."""
-    limit, best = GOOD * runs(task, "Muon").loss(tuned(task, "Muon")), tuned(task, optimizer)
-    losses = {}
+    """From Muon's best setting, by factors of two each way, to the first rate that is not good."""
+    best = tuned(task, "Muon")
+    limit, losses = GOOD * runs(task, "Muon").loss(best), {}
     for way in (-2, 2):
         setting, loss = best, 0
-        while loss <= limit:
+        while loss <= limit or setting == best.moved("rate", way):
             loss = losses[setting.options()["rate"]] = runs(task, optimizer).loss(setting)
             setting = setting.moved("rate", way)
     return *np.array(sorted(losses.items())).T, limit
@@ -76,7 +85,7 @@ def whitening():
     rows = (
         (task, name, *(f"{value:.2g}" for value in tuned(task, name).options().values()))
         for task in TEXT_TASKS | IMAGE_TASKS
-        for name in PEERS
+        for name in entrants(task)
     )
     print_table(["Task", "Optimizer", "Rate", "Adam's rate", "Weight decay", "Momentum"], rows)
 
@@ -86,7 +95,7 @@ def gains():
     figure, grid = plt.subplots(2, len(tasks), figsize=(15, 6), sharey="col", layout="constrained")
     for (by_steps, by_time), (task, details) in zip(grid.T, tasks.items(), strict=True):
         pace = seconds_per_step(task)
-        for name in PEERS:
+        for name in pace:
             shares, losses = np.array(list(losses_by_share(task, name).items())).T
             by_steps.plot(details.steps * shares, losses, "o-", label=name)
             by_time.plot(details.steps * shares * pace[name], losses, "o-")
@@ -94,14 +103,10 @@ def gains():
             axes.axhline(losses_by_share(task, "Muon")[1.0], color="grey", linestyle=":")
         by_steps.set(title=task, xlabel="steps")
         by_time.set(xlabel="seconds")
-        shares = {name: share_of_steps(task, name) for name in PEERS[1:]}
-        cells = [(share, share * pace[name] / pace["Muon"]) for name, share in shares.items()]
-        rows.append(
-            (task, *(f"{1e3 * pace[name]:.1f}" for name in PEERS), *np.round(cells, 2).flat)
-        )
-    header = [f"{name}, ms a step" for name in PEERS]
-    header += [f"{name}, share of {unit}" for name in PEERS[1:] for unit in ("steps", "time")]
-    print_table(["Task", *header], rows)
+        for name in entrants(task)[1:]:
+            share, cost = share_of_steps(task, name), pace[name] / pace["Muon"]
+            rows.append((task, name, *(f"{x:.2f}" for x in (share, cost, share * cost))))
+    print_table(["Over Muon's", "Optimizer", "Steps", "Time a step", "Time to its loss"], rows)
     figure.supylabel("validation loss at the end of the schedule")
     grid[0, 0].legend()
     save(figure, "loss-against-steps-and-time")
@@ -109,7 +114,7 @@ def gains():
 
 def rates():
     names, rows = ("Muon", "drosd", "whitened"), []
-    figure, grid = plt.subplots(1, len(SWEPT_TASKS), figsize=(13, 3.4), layout="constrained")
+    figure, grid = plt.subplots(1, len(SWEPT_TASKS), figsize=(11, 3.4), layout="constrained")
     for axes, task in zip(grid, SWEPT_TASKS, strict=True):
         spans = []
         for name in names:
