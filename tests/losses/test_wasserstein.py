@@ -13,6 +13,7 @@ import dro_optax as dro
 from references import transport
 from references import transport_problems as problems
 from references.transport_problems import BOX, MINIMUM, OPEN, PROBLEMS, WIDTH, X
+from tests.steps.helpers import float64_mode
 
 RNG = np.random.default_rng(0)
 
@@ -175,3 +176,17 @@ def test_bad_options_are_named():
         dro.Wasserstein(radius=1, scale={"a": [1, -1]})
     with pytest.raises(ValueError, match="scale does not fit"):
         dro.wasserstein_risk(PROBLEMS["linear"].loss, X, radius=1, scale=[1, 2])
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda z: jnp.sin(z).sum(1), lambda z: z.sum(1) > 1], ids=["smooth", "event"]
+)
+def test_restarts_keep_float32_with_no_promotion_or_leak(loss):
+    def examine(x):
+        ball = {"radius": 0.1, "order": np.inf, "temperature": 0.1, "chunk_size": 400, **BOX}
+        attacked = dro.adversarial_worst_case(loss, jax.random.key(0), x, **ball)
+        return attacked[:-1], dro.wasserstein_worst_case(loss, x, multiplier=1, order=1, **BOX)[:-1]
+
+    with float64_mode(), jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+        results = jax.eval_shape(examine, np.float32(X))
+    assert {leaf.dtype for leaf in jax.tree.leaves(results)} == {np.dtype(np.float32)}

@@ -96,7 +96,9 @@ def _choose_length(
     shape = (*length.shape, 3)
     choice = argmax(prices.score(tried).reshape(shape))
     gains = tried.gain.reshape(shape)
-    choice = jnp.where((gains == 0).all(-1), 1 + (spread > 0), choice)  # on flat ground, go farther
+    choice = jnp.where(
+        (gains == 0).all(-1), jnp.where(spread > 0, 2, 1), choice
+    )  # on flat ground, go farther
     aimed, back, onward = (Moves(*(leaf[:, k::3] for leaf in tried)) for k in range(3))
     taken = choose(choice == 0, aimed, choose(choice == 1, back, onward))
     factor = jnp.where(choice == 0, _STAYED, jnp.where(choice == 2, _WENT_ON, _TURNED))
