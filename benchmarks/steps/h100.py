@@ -86,7 +86,7 @@ def speed_rows(models, names):
 
 
 def whitening_rows(models):
-    """Roots are refreshed one step in 20. Gradients enter one step in 5, so that bounds the cost."""
+    """Roots are refreshed one step in 20, and gradients enter one in 5. Those bound the cost."""
     tx = dro.drosd(RATE, whitening=dro.Kronecker())
     for width, hidden, layers in models:
         shapes = transformer(width, layers, hidden)

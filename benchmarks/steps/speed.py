@@ -198,10 +198,14 @@ def depth_rows(width):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["speed", "odd", "noise", "whitening", "depth"])
-    parser.add_argument("--widths", type=int, nargs="+", help="two-layer transformers instead")
+    parser.add_argument(
+        "--widths", type=int, nargs="+", help="transformers of these widths instead"
+    )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--layers", type=int, default=2, help="with --widths")
     args = parser.parse_args()
-    models = {f"width {w} × 2": transformer(w, 2) for w in args.widths} if args.widths else MODELS
+    chosen = {f"width {w} × {args.layers}": transformer(w, args.layers) for w in args.widths or ()}
+    models = chosen or MODELS
 
     print(describe_machine(), f"optax {optax.__version__}", sep=", ")
     names = ["optax", "drosd", "tolerance=0.2"]
