@@ -114,7 +114,7 @@ class _RobustLinearModel(BaseEstimator):
             raise ValueError(f"loss must be one of {list(self._losses)}, got {self.loss!r}.")
         data = clean_data(x, y, groups, weights)
         data = data.take(np.arange(data.size), _padded_size(data.size))
-        start = {"coefficients": np.zeros((x.shape[1], outputs))}
+        start: dict[str, np.ndarray] = {"coefficients": np.zeros((x.shape[1], outputs))}
         start |= {"intercept": np.zeros(outputs)} if self.fit_intercept else {}
         seed = check_random_state(self.random_state).randint(2**31)
         with warnings.catch_warnings(), arithmetic(np.float64):

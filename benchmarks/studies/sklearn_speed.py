@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 from dro.linear_model.cvar_dro import CVaRDRO
-from dro.linear_model.kl_dro import KLDRO
+from dro.linear_model.kl_dro import KLDRO, KLDROError
 from dro.linear_model.wasserstein_dro import WassersteinDRO
 from scipy import optimize, special
 from sklearn.model_selection import KFold
@@ -67,7 +67,10 @@ def from_dro(kind, loss, configure):
     def fit(x, y, radius):
         model = kind(x.shape[1], loss)
         model.update(configure(radius))
-        result = model.fit(x, y)
+        try:
+            result = model.fit(x, y)
+        except KLDROError:  # its conic solver gives up on some folds
+            return np.full(x.shape[1], np.nan), np.nan
         return np.array(result["theta"]), result["b"]
 
     return fit
@@ -143,4 +146,4 @@ def rows():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print(describe_machine())
-    print_table(["Task", "Estimator", "Seconds", "Fits timed", "Excess"], rows())
+    print_table(["Task", "Estimator", "Seconds", "Fits made", "Excess"], rows())

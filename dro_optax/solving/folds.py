@@ -1,7 +1,7 @@
 """Splits rows into training and held-out parts, and scores a fit on the latter."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -45,9 +45,10 @@ def _index_pairs(task: Task, folds: Folds) -> list[Any]:
     if isinstance(folds, Iterable) and not isinstance(folds, str):
         return list(folds)
     counted = np.flatnonzero(data.weights)
-    check_count("folds", folds, 2, len(counted))
+    count: Any = folds
+    check_count("folds", count, 2, len(counted))
     shuffled = host_random(task.key).permutation(counted)
-    parts = [np.sort(shuffled[fold::folds]) for fold in range(folds)]
+    parts = [np.sort(shuffled[fold::count]) for fold in range(count)]
     return [(np.setdiff1d(counted, part), part) for part in parts]
 
 
@@ -67,6 +68,9 @@ class Splits:
 
     def __len__(self) -> int:
         return len(self._pairs)
+
+    def __iter__(self) -> Iterator[Split]:
+        return (self[fold] for fold in range(len(self)))
 
     def __getitem__(self, fold: int) -> Split:
         training, held_out = self._pairs[fold]

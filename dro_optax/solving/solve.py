@@ -63,7 +63,9 @@ def report(task: Task, fit: Fit, is_audited: bool = True) -> Solution:
     task.check_projection_near(fit)
     value, error, multiplier, status, is_reliable = task.estimate(fit, is_audited=is_audited)
     params = (task.shape.unflatten if fit.needs_double else task.to_params)(fit.position)
-    message, violation, prices, conflicts = status.value, 0.0, (), ()
+    message, violation = str(status.value), 0.0
+    prices: tuple[np.ndarray, ...] = ()
+    conflicts: tuple[int, ...] = ()
     if constraints := task.constraints:
         with arithmetic(task.dtype):
             limits = constraints.limits()

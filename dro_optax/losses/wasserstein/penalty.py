@@ -41,13 +41,13 @@ class NormPenalty(AmbiguitySet):
         if len(columns) > 1:
             columns = columns[:, None] - columns[None]
         gain = NORMS[NORMS[self.order].dual_order].length(columns).max()
-        losses = loss.at_data()
+        losses, radius = loss.at_data(), jnp.asarray(self.radius)
         if self.slope is not None:
-            multiplier = self.slope * gain
-            losses += self.radius * multiplier
+            multiplier = gain * self.slope
+            losses += radius * multiplier
         else:
             mean = loss.mean(losses)
             root = jnp.where(mean > 0, jnp.sqrt(safe_divisor(mean)), 0)
-            multiplier = gain * (gain + root / self.radius)
-            losses += self.radius * gain * (2 * root + self.radius * gain)
+            multiplier = gain * (gain + root / radius)
+            losses += radius * gain * (2 * root + radius * gain)
         return loss.mean(losses), RiskInfo(multiplier, losses, loss.weights)
