@@ -185,14 +185,15 @@ def whitening_rows(models, rounds):
         yield model, *cells, compile_time
 
 
-def depth_rows(width):
-    for layers in (2, 12, 48):
-        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in transformer(width, layers)]
+def depth_rows():
+    models = {f"width 768 × {layers}": transformer(768, layers) for layers in (2, 12, 48)}
+    for model, shapes in (models | {"64 × 64, 1,000 times": [(64, 64)] * 1000}).items():
+        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         for name, tx in (("optax", muon(RATE)), ("drosd", dro.drosd(RATE))):
             state = jax.eval_shape(tx.init, params)
             _, compile_time, workspace = compile_update(tx, params, state)
             share = optax.tree.size(state) / optax.tree.size(params)
-            yield layers, name, f"{compile_time:.1f}", f"{workspace:.0f}", f"{share:.5f}"
+            yield model, name, f"{compile_time:.1f}", f"{workspace:.0f}", f"{share:.5f}"
 
 
 def main():
@@ -220,8 +221,8 @@ def main():
         header = ["model", "Optax, ms", "whitened, ms", "speed-up", "compile s"]
         print_table(header, whitening_rows(models, args.rounds))
     if args.part in (None, "depth"):
-        header = ["layers of width 768", "optimizer", "compile s", "workspace MB", "state/params"]
-        print_table(header, depth_rows(768))
+        header = ["model", "optimizer", "compile s", "workspace MB", "state/params"]
+        print_table(header, depth_rows())
 
 
 if __name__ == "__main__":

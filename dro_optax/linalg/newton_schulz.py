@@ -42,7 +42,6 @@ _LEAST_NORM = 1 / 16
 # The first step's factor is as small as X is large, so X starts in this unit.
 _START_UNIT = 8
 
-
 Term = tuple[Any, Triangle]
 """A weight, or one for each matrix of the stack, and what it multiplies."""
 

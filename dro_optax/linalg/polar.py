@@ -41,6 +41,9 @@ def polar(x: ArrayLike, *, tolerance: float = 0.0, method: Method | None = None)
         method: "svd", "zolotarev" or "newton_schulz". By default, the SVD at zero tolerance, and
             otherwise Zolotarev's on a CPU and Newton-Schulz on a GPU or TPU.
 
+    Returns:
+        The factors, like x, and the norms ⟨x, factor⟩, one for each matrix.
+
     Examples:
         >>> factor, norm = polar([[3.0, 0.0], [0.0, -4.0]])
         >>> jnp.diag(factor).tolist(), float(norm)
@@ -56,9 +59,18 @@ def polar(x: ArrayLike, *, tolerance: float = 0.0, method: Method | None = None)
 def nuclear_norm(
     x: ArrayLike, *, tolerance: float = 0.0, method: Method | None = None
 ) -> jax.Array:
-    """The sum of the singular values of `[..., m, n]`. The options are those of `polar`.
+    """The sum of the singular values.
 
     Its gradient is the polar factor, also at repeated singular values and at low rank.
+
+    Args:
+        x: Real or complex matrices, `[..., m, n]`.
+        tolerance: In [0, 1), and fixed at trace time. Zero is exact. Otherwise each singular value
+            of at least 0.002·‖x‖_F counts within this share of itself, and smaller ones count less.
+        method: "svd", "zolotarev" or "newton_schulz". By default, the fastest on the platform.
+
+    Returns:
+        One norm for each matrix, in at least float32.
 
     Examples:
         >>> jax.grad(nuclear_norm)(jnp.diag(jnp.array([2.0, 2.0, 0.0]))).diagonal().tolist()

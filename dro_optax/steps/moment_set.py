@@ -45,6 +45,9 @@ def moment_set_value(
         covariance: "full" or "diagonal".
         relu: Count only descent, min(0, ⟨d, G⟩). The worst case is then min(0, the above).
 
+    Returns:
+        A scalar. If it is negative, the step descends under every distribution in the set.
+
     Examples:
         >>> samples = jnp.array([[2.0], [4.0]])
         >>> round(float(moment_set_value(jnp.array([-1.0]), samples, gamma=4.0)), 4)
@@ -76,6 +79,9 @@ def scale_by_moment_set(
     Args:
         gamma: The squared Mahalanobis radius. Zero leaves the gradient as it is.
         covariance: "full", which is exact and takes up to 4,096 rows, or "diagonal".
+
+    Returns:
+        A transformation with no state, which keeps the gradient's sign.
 
     Examples:
         >>> tx, samples = scale_by_moment_set(gamma=4.0), jnp.array([[2.0], [4.0]])

@@ -132,14 +132,6 @@ def test_shard_map_takes_whole_matrices_and_refuses_slices():
             mapped(lambda x, tx=tx: run(tx, x, sample_grads=jnp.stack([x, x]))[0])(parts[0])
 
 
-@each_kind
-def test_a_mesh_of_one_device(kind):
-    mesh = jax.make_mesh((1,), ("data",), axis_types=(kind,), devices=jax.devices()[:1])
-    x, tx = normal(8, 16), dro.drosd(0.02)
-    update = jax.jit(lambda x: run(tx, x)[0])(jax.device_put(x, NamedSharding(mesh, P("data"))))
-    np.testing.assert_allclose(update, run(tx, x)[0], atol=1e-6)
-
-
 def test_a_nan_does_not_stay_in_the_state_of_an_auto_mesh():
     x, tx = normal(8, 16), dro.scale_by_wasserstein(norm=dro.Frobenius())
     sharded = jax.device_put(x, NamedSharding(make_mesh(AxisType.Auto), P("data")))

@@ -75,7 +75,14 @@ class StepInfo(NamedTuple):
 
 
 def step_info(opt_state: Any) -> StepInfo:
-    """What the last step measured and chose, from anywhere inside an optimizer's state."""
+    """What the last step measured and chose, from anywhere inside an optimizer's state.
+
+    Args:
+        opt_state: The state of `drosd` or of a rule, also inside any of Optax's wrappers.
+
+    Returns:
+        Each matrix's norm, radius and length, as trees like the parameters.
+    """
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, State))
     trees = [node.statistics for node in nodes if isinstance(node, State)]
     if not trees:
