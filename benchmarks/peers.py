@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from dro.neural_model import SinkhornNNDRO
+from dro.neural_model.sinkhorn_nn import SinkhornNNDRO
 from skwdro.torch import robustify
 
 Objective = Callable[..., torch.Tensor]

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
-from scipy.special import log_ndtr, logsumexp, ndtr
+from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
+from scipy.stats import qmc
+
+_DRAWS_PER_CLASS = 256
 
 # φ(T): the mean over rows of T·log E exp(loss/T).
 SoftMean = Callable[[float], float]
@@ -108,11 +111,12 @@ def cross_entropy(logits: np.ndarray, root: np.ndarray) -> SoftMean:
 
     It is sampled, around the kernel and around the exact worst case for each other class.
     """
-    noise = np.random.default_rng(0).normal(size=(2000, len(root)))
+    # Quasi-random, since a tenth of a nat adds less than the noise of as many random draws would.
+    noise = ndtri(qmc.Sobol(len(root), seed=0).random(4096))[: _DRAWS_PER_CLASS * root.shape[1]]
 
     def phi(t: float) -> float:
         modes = (root.T - root.T[0]) / t
-        centres = modes[np.arange(len(noise)) % len(modes)]
+        centres = modes.repeat(_DRAWS_PER_CLASS, 0)
         points = np.r_[centres + noise, centres - noise]
         log_ratio = -logsumexp(points @ modes.T - np.sum(modes**2, 1) / 2, 1, 1 / len(modes))
         moved = logits[:, None] + (points @ root)[None]

@@ -22,7 +22,7 @@ BUDGETS = [0.1, 1.0, 5.0, 20.0]
 # name: the estimator, and how many keys its noise calls for
 ESTIMATORS = {
     "default": (dro.ImportanceSampling(), 16),
-    "annealed": (dro.Annealed(), 3),
+    "annealed": (dro.Annealed(), 2),
     "unrefined": (dro.ImportanceSampling(refine=False), 16),
     "plain": (dro.MonteCarlo(), 16),
 }

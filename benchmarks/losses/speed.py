@@ -57,6 +57,9 @@ def our_contenders(problem, samples):
         name = type(estimator).__name__
         calls[name] = functools.partial(robust, estimator=estimator), problem
         calls[f"{name}, `linear=`"] = functools.partial(robust_linear, estimator=estimator), problem
+    unrefined = dro.ImportanceSampling(samples, refine=False)
+    calls["ImportanceSampling, unrefined"] = functools.partial(robust, estimator=unrefined), problem
+    calls["MeanShift"] = functools.partial(robust, estimator=dro.MeanShift()), problem
     return {name: compiled_call(jax.grad(loss), *given) for name, (loss, given) in calls.items()}
 
 

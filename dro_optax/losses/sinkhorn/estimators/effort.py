@@ -17,10 +17,10 @@ _LEAST_TURN = 3e-3
 # Another direction can beat the first only if rows move far, or if their loss steepens on the way.
 _FAR_SHIFT, _LEAST_STEEPENING = 2.5, 0.25
 _TOLERATED_BIAS = 0.04  # of the divergence, which is one half to all of the premium in nats
-_STEPS_PER_BIAS, _SHORTEST_RUN = 200, 12
-_HEAVIEST_TAIL = 3
+_STEPS_PER_BIAS, _SHORTEST_RUN = 200, 12  # steps for a bias of the whole divergence; the fewest
+_HEAVIEST_TAIL = 3  # as a factor on the log weights' variance
 _STEPS_WITHOUT_GRADIENT = 8  # for each one with
-_MOST_NATS_PER_DEVIATION = 20
+_MOST_NATS_PER_DEVIATION = 20  # of the loss, at the start; any colder and chains would freeze
 
 
 class Effort(NamedTuple):
@@ -68,8 +68,23 @@ def annealing_steps(
         )
     is_regular = (temperature > 0) & (temperature < jnp.inf)
     temperature = jnp.where(is_regular, temperature, 1)
-    scores = (samples.losses - samples.losses[:, :1]) / temperature
-    logits = scores + samples.log_ratio
+    share = _relative_bias(samples, proposal, temperature, rows, dual)
+    is_needed = has_jumps | (share > _TOLERATED_BIAS)
+    wanted = jnp.where(is_needed, jnp.maximum(_STEPS_PER_BIAS * share, _SHORTEST_RUN), 0)
+    least, most = (
+        jnp.asarray(each, wanted.dtype) for each in (effort.least_steps, effort.most_steps)
+    )
+    steps = jnp.clip(wanted, least, most).astype(jnp.int32)
+    steps = jnp.where(has_jumps, _STEPS_WITHOUT_GRADIENT * steps, steps)
+    return jnp.where(is_regular, steps, 0), temperature
+
+
+def _relative_bias(
+    samples: WeightedSamples, proposal: Proposal, temperature: Array, rows: Rows, dual: Dual
+) -> Array:
+    """The predicted bias in nats, over the divergence."""
+    assert samples.log_ratio is not None
+    logits = (samples.losses - samples.losses[:, :1]) / temperature + samples.log_ratio
     divergence = dual.budget
     if dual.temperature is not None:
         divergence = rows.mean(tilt(samples, temperature).divergence)
@@ -78,12 +93,7 @@ def annealing_steps(
     share = rows.mean(_bias(logits, tail)) / jnp.maximum(divergence, jnp.finfo(logits.dtype).eps)
     # Along the line the samples are stratified, so uneven weights there do no harm.
     varies_across = rows.mean(proposal.cross_variance) > _TOLERATED_BIAS * divergence
-    is_needed = varies_across & (share > _TOLERATED_BIAS)
-    wanted = jnp.where(is_needed, jnp.clip(_STEPS_PER_BIAS * share, _SHORTEST_RUN, 2**20), 0)
-    wanted = jnp.where(has_jumps, jnp.maximum(wanted, _SHORTEST_RUN), wanted).astype(jnp.int32)
-    steps = jnp.clip(wanted, effort.least_steps, effort.most_steps)
-    steps *= jnp.where(has_jumps, _STEPS_WITHOUT_GRADIENT, 1).astype(jnp.int32)
-    return jnp.where(is_regular, steps, 0), temperature
+    return jnp.where(varies_across & (share > 0), share, 0)
 
 
 def _bias(logits: Array, tail: Array) -> Array:
@@ -92,5 +102,6 @@ def _bias(logits: Array, tail: Array) -> Array:
     by_mode = rows, 2, 2, count // 4  # the sign across the line, then the proposal's mode
     masses = jax.nn.softmax(logits).reshape(by_mode).sum((1, 3))
     variance = tail * jnp.sum(masses * logits.reshape(by_mode).var((1, 3)), -1)
-    # About variance/count while that is small, and half the variance once one weight wins.
+    # A smooth step from about variance/count while that is small, to half the variance once one
+    # weight wins. The largest of the draws lies near √(2·log count) deviations out.
     return variance / 2 * (variance + 32 / count) / (variance + 7 * math.log(count))

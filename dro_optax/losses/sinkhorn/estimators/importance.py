@@ -44,6 +44,7 @@ from dro_optax.losses.sinkhorn.estimators.resampling import gradient_carrier, is
 from dro_optax.losses.sinkhorn.estimators.restarts import best_direction, nearest_rise
 
 _MAX_STEPS = 2**16
+_SEARCH_STEPS = 2
 _STARTS = 8
 _RESAMPLED = 4
 _MOST_CHAIN_NUMBERS = 2**25  # in the chains that the default adds unasked, which it cannot chunk
@@ -85,7 +86,7 @@ class ImportanceSampling(Estimator):
     """
 
     num_samples: int = 32
-    search_steps: int = 2
+    search_steps: int = _SEARCH_STEPS
     _: dataclasses.KW_ONLY
     refine: bool = True
     gradient_samples: int | None = None
@@ -107,11 +108,11 @@ class ImportanceSampling(Estimator):
         return AS_NEEDED if self.refine else None
 
     def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> Sampled:
-        run = self._run(perturbed, key, dual, self.effort)
+        run = self._run_with(perturbed, key, dual, self.effort)
         return _sampled(run, _with_gradient(run, perturbed, self.gradient_samples))
 
     def estimate(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> Estimate:
-        run = self._run(perturbed, key, dual, self.effort)
+        run = self._run_with(perturbed, key, dual, self.effort)
         samples = _with_gradient(run, perturbed, self.gradient_samples)
         return estimate_at(samples, perturbed.batch.rows, dual, run.temperature)
 
@@ -119,10 +120,12 @@ class ImportanceSampling(Estimator):
         self, perturbed: PerturbedLoss, key: Array, dual: Dual, effort: Effort
     ) -> Estimate:
         """The estimate with another effort, which may be traced. It has no gradient."""
-        run = self._run(perturbed, key, dual, effort)
+        run = self._run_with(perturbed, key, dual, effort)
         return estimate_at(run.samples, perturbed.batch.rows, dual, run.temperature)
 
-    def _run(self, perturbed: PerturbedLoss, key: Array, dual: Dual, effort: Effort | None) -> _Run:
+    def _run_with(
+        self, perturbed: PerturbedLoss, key: Array, dual: Dual, effort: Effort | None
+    ) -> _Run:
         chains = _affordable(self.num_samples // 2, perturbed.batch)
         return _run(perturbed, key, dual, effort, self.num_samples, self.search_steps, chains)
 
@@ -131,7 +134,7 @@ class ImportanceSampling(Estimator):
 class Annealed(Estimator):
     """Annealed chains: the most accurate estimator, and the dearest. It is for reported values.
 
-    The chains start where `ImportanceSampling` would draw, after four times its search. They move
+    The chains start where `ImportanceSampling` would draw, after four rounds of restarts. They move
     to the worst case by Hamiltonian steps, which cost one input gradient each. A loss with no
     gradient gets eight times the steps.
 
@@ -161,7 +164,7 @@ class Annealed(Estimator):
 
     def sample(self, perturbed: PerturbedLoss, key: Array, dual: Dual) -> Sampled:
         effort = Effort(_ANNEALED_ROUNDS, _ANNEALED_ROUNDS, self.steps, self.steps)
-        run = _run(perturbed, key, dual, effort, self.num_samples, 2, self.chains)
+        run = _run(perturbed, key, dual, effort, self.num_samples, _SEARCH_STEPS, self.chains)
         return _sampled(run, _resampled(run, perturbed, self.chains))
 
 
