@@ -46,13 +46,14 @@ class _Column(torch.nn.Module):
 
 
 def skwdro_dual(
-    model, loss, x, y, *, epsilon, multiplier, num_samples, share, is_fixed=False
+    model, loss, x, y, *, epsilon, multiplier, num_samples, share, is_fixed=False, batch_size=None
 ) -> Objective:
     """The same by `skwdro`, with its importance sampling unless `share` is zero.
 
     It computes T·log E exp((loss − μ‖z − x‖²)/T) over N(x, σ²I). Up to a known constant, that is
     our dual wherever 1/σ² + 2μ/T = 1/ε. `share` is the part of 1/ε that the cost term carries.
-    With `is_fixed` it draws its samples once, as its L-BFGS solver does.
+    With `is_fixed` it draws its samples once, as its L-BFGS solver does. With a `batch_size`, call
+    the result with that many rows.
     """
     x, y = as_tensor(x), as_tensor(y)
     labels = y.float()[:, None]
@@ -61,8 +62,8 @@ def skwdro_dual(
         _Column(loss, y.dtype),
         model,
         torch.tensor(1e-12),
-        x,
-        labels,
+        x[:batch_size],
+        labels[:batch_size],
         post_sample=not is_fixed,
         cost_spec="t-NC-2-2",
         n_samples=num_samples,
@@ -73,7 +74,13 @@ def skwdro_dual(
     peer._lam.data.fill_(share * multiplier / 2)
     constant = -temperature * x.shape[1] / 2 * np.log(1 - share)
     samples = peer.generate_zetas() if is_fixed else ()
-    return lambda rows=slice(None): peer(x[rows], labels[rows], *samples) + constant
+
+    def objective(rows=None):
+        if rows is None:
+            return peer(x, labels, *samples) + constant
+        return peer(x[rows], labels[rows], reset_sampler=True) + constant
+
+    return objective
 
 
 def with_gradient(model, objective: Objective) -> Callable[[], float]:

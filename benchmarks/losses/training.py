@@ -119,7 +119,9 @@ class Study:
         if method == "dro":
             objective = peers.dro_dual(*arguments, **options)
         else:
-            objective = peers.skwdro_dual(*arguments, **options, share=PEERS[method])
+            objective = peers.skwdro_dual(
+                *arguments, **options, share=PEERS[method], batch_size=BATCH
+            )
         optimizer = torch.optim.Adam(model.parameters())
 
         def step(rate, number, rows):

@@ -54,7 +54,7 @@ def repeat(
     closure = [lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a for a in closure]
     if is_traced(count):
         return _repeat_traced(functools.partial(traced, closure), jnp.int32(count), state)
-    indices = np.arange(count, dtype=np.int32)
+    indices = np.arange(int(count), dtype=np.int32)
     if not is_traced((state, closure)):
         for index in indices:
             if until is not None and until(state):

@@ -80,8 +80,8 @@ def anneal(
     Unless the dual fixes it, `temperature` is a first guess, which moves to meet the budget.
     """
     batch = perturbed.batch
-    per_chain = jnp.zeros_like(batch.rows.weights, shape=(batch.size, count))
-    dense = jnp.zeros_like(per_chain, shape=(batch.size, count, batch.width))
+    zeros = jnp.zeros_like(batch.rows.weights, shape=(batch.size, count))
+    dense = jnp.zeros_like(zeros, shape=(batch.size, count, batch.width))
 
     def advance(step: Array, chains: Chains) -> Chains:
         noise, uniforms = perturbed.draw_points(substream(key, 0, step), count)
@@ -92,12 +92,13 @@ def anneal(
         chains = _accept(chains, moved, stage, uniforms[..., 1])
         return chains if dual.temperature is not None else _retune(chains, batch.rows, dual.budget)
 
-    angles = jnp.full_like(batch.rows.weights, _WIDEST_ANGLE)
-    return repeat(
-        advance,
-        steps,
-        Chains(*[dense] * 3, *[per_chain] * 4, angles, temperature, jnp.zeros_like(temperature)),
-    )
+    unstarted = Chains(
+        points=dense, momenta=dense, slopes=dense,
+        losses=zeros, log_density=zeros, own_log_density=zeros, log_ratio=zeros,
+        angles=jnp.full_like(batch.rows.weights, _WIDEST_ANGLE),
+        temperature=temperature, recent_miss=jnp.zeros_like(temperature),
+    )  # fmt: skip
+    return repeat(advance, steps, unstarted)
 
 
 def _is_jump(stage: _Stage) -> Array:
@@ -150,9 +151,10 @@ def _arrive(
     gain = stage.progress / chains.temperature * (losses - chains.losses)
     gain = jnp.where(stage.step > 0, gain, 0)
     gain += (1 - stage.progress) * (whole - chains.log_density)
-    moved = Chains(
-        points, momenta, slopes, losses, whole, own, chains.log_ratio - gain, *chains[-3:]
-    )
+    moved = chains._replace(
+        points=points, momenta=momenta, slopes=slopes, losses=losses,
+        log_density=whole, own_log_density=own, log_ratio=chains.log_ratio - gain,
+    )  # fmt: skip
     return moved._replace(momenta=momenta + _kick(moved, start, stage))
 
 
@@ -166,13 +168,14 @@ def _accept(chains: Chains, moved: Chains, stage: _Stage, uniforms: Array) -> Ch
     odds = jnp.where(jnp.isfinite(log_odds), jnp.exp(jnp.minimum(log_odds, 0)), 0)
     is_accepted = (stage.step == 0) | (uniforms < odds)
     stayed = chains._replace(momenta=-chains.momenta)
-    fields = [
-        jnp.where(per_row(is_accepted, new), new, old)
-        for new, old in zip(moved[:-3], stayed[:-3], strict=True)
-    ]
+    choices = {
+        name: jnp.where(per_row(is_accepted, new), new, getattr(stayed, name))
+        for name, new in moved._asdict().items()
+        if new.ndim > 1
+    }
     change = jnp.where((stage.step == 0) | _is_jump(stage), 0, odds.mean(-1) - _ACCEPTANCE)
     angles = jnp.minimum(chains.angles * jnp.exp(change / 2), _WIDEST_ANGLE)
-    return Chains(*fields, angles, *chains[-2:])
+    return chains._replace(angles=angles, **choices)
 
 
 @jax.jit

@@ -46,7 +46,7 @@ def start_ascent(aim: Array, notes: PyTree) -> Ascent:
 def ascend(
     probe: Callable[[Array, Ascent], Probe],
     start: Ascent,
-    steps: int,
+    steps: Array | int,
     steepest: Callable[[Array], Array] = unit,
 ) -> Ascent:
     """Calls `probe(step, ascent)` so many times. `steepest` turns a gradient into a direction."""

@@ -59,6 +59,9 @@ def sinkhorn_loss(
         weights: [n], relative weights of the rows.
         axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
 
+    Returns:
+        The risk, a scalar.
+
     Examples:
         >>> import dro_optax as dro
         >>> print(f"{dro.sinkhorn_loss([[0.0, 1.0], [2.0, 5.0]], epsilon=0.1, radius=1.0):.2f}")

@@ -144,6 +144,9 @@ def sinkhorn_risk(
         axis_name: the axis of `shard_map` or `pmap` over which the rows are split. The result is
             then that of the whole batch, on every device.
 
+    Returns:
+        The risk, a scalar.
+
     Examples:
         >>> import jax, jax.numpy as jnp, dro_optax as dro
         >>> total = lambda x: x.sum(-1)
@@ -177,6 +180,26 @@ def worst_case(
 
     The diagnostics cost twenty or more times as much as the value. `Multilevel` has no
     weighted samples, so it is replaced by the `MonteCarlo` estimator that it is unbiased for.
+
+    Args:
+        loss_fn: a pure `loss_fn(x, y)`, or `loss_fn(x)` if `y` is None, with one loss per row. JAX
+            need not be able to differentiate it.
+        key: a random key.
+        x: what may move, a pytree of arrays [n, ...].
+        y: what stays fixed, such as labels, a pytree of arrays [n, ...].
+        kernel: where rows may move, such as `Gaussian(epsilon)`.
+        radius: ρ̄, which allows ρ̄/ε nats of divergence from the kernel.
+        multiplier: a fixed λ, or None to solve for it.
+        estimator: the estimator whose samples are returned and whose value is checked.
+        where: [n], False for rows to leave out.
+        weights: [n], relative weights of the rows.
+        linear: the matrix of a model's first map, if `loss_fn` takes `x @ linear`. The samples are
+            still like x.
+        chunk_size: the most points that `loss_fn` sees at once.
+        axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        A `WorstCase`: the value, the weighted samples, and whether and why not to rely on them.
 
     Examples:
         >>> import jax, dro_optax as dro

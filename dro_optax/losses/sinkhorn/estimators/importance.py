@@ -248,7 +248,7 @@ def _with_gradient(run: _Run, perturbed: PerturbedLoss, count: int | None) -> We
         return _resampled(run, perturbed, count)
     if run.chains is None:
         return run.samples
-    carrier = if_needed(run.is_annealed, lambda: _carrier(run, perturbed, _RESAMPLED))
+    carrier = if_needed(jnp.asarray(run.is_annealed), lambda: _carrier(run, perturbed, _RESAMPLED))
     return run.samples._replace(losses=run.samples.losses + carrier)
 
 

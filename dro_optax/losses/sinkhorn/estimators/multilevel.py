@@ -47,6 +47,9 @@ def nested_expectation(
         weights: [n], relative weights of the contexts.
         axis_name: the axis of `shard_map` or `pmap` over which the contexts are split.
 
+    Returns:
+        The estimate, a scalar.
+
     Examples:
         >>> import jax, jax.numpy as jnp, dro_optax as dro
         >>> sample = lambda key, means: means + jax.random.normal(key, means.shape)
