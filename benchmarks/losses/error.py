@@ -55,7 +55,7 @@ def contenders(theta, is_quadratic, multiplier, count):
         keys.append(keys.pop(0))
         return ours(theta, keys[0], x, multiplier, is_quadratic, estimator)[0]
 
-    estimators = dro.ImportanceSampling(count), dro.MonteCarlo(count)
+    estimators = dro.ImportanceSampling(count).smooth(), dro.MonteCarlo(count)
     estimators += (dro.Multilevel(int(np.log2(count))),)
     arguments = model, lambda outputs, _: outputs[:, 0], PROBLEM.x, np.zeros(128)
     options = {"epsilon": EPSILON, "multiplier": multiplier, "num_samples": count}
