@@ -1,14 +1,7 @@
 """The closed-form robust steps. Each is a length, as a function of s = ‖G‖, times a direction O.
 
 Like every `scale_by_*` they keep the gradient's sign, so chain them with a negative scale such
-as `optax.scale_by_learning_rate`. They share these keywords:
-
-- `momentum`: G is the debiased average of the gradients, with this decay.
-- `nesterov`: G looks one step ahead.
-- `norm`: the norm on gradients, which decides s and O.
-- `whitening`: `Kronecker()` takes s and O in the whitened norm.
-- `layout`: which leaves are matrices. Any other leaf is one column.
-- `joint`: one length for the whole tree, from the sum of its norms.
+as `optax.scale_by_learning_rate`.
 """
 
 import jax
@@ -39,7 +32,7 @@ def scale_by_wasserstein(
     p: ArrayLike = 2.0,
     kappa: ArrayLike = 1.0,
     *,
-    momentum: ArrayLike = 0.0,
+    momentum: optax.ScalarOrSchedule = 0.0,
     nesterov: bool = False,
     norm: Norm = Nuclear(),
     whitening: Kronecker | None = None,
@@ -49,6 +42,19 @@ def scale_by_wasserstein(
     """The step (s/κ)^(p−1)·O, against an adversary who pays a Wasserstein-p penalty.
 
     Its negative minimises ⟨d, G⟩ + (κ/q)·‖d‖_*^q, with 1/p + 1/q = 1. As p → 1 it becomes Muon's.
+
+    Args:
+        p: The order of the Wasserstein distance, above one.
+        kappa: κ, the norm at which the length is one.
+        momentum: G is the debiased average of the gradients, with this decay or schedule.
+        nesterov: Whether G looks one step ahead.
+        norm: The norm on gradients, which decides s and O.
+        whitening: `Kronecker()` takes s and O in the whitened norm.
+        layout: Which leaves are matrices. Any other leaf is one column.
+        joint: One length for the whole tree, from the sum of its norms.
+
+    Returns:
+        A transformation whose updates have the gradients' sign.
 
     Examples:
         >>> tx = scale_by_wasserstein(kappa=2.0, norm=Nuclear(tolerance=0.0))
@@ -74,7 +80,7 @@ def scale_by_shrinkage(
     radius: Radius,
     smoothness: ArrayLike,
     *,
-    momentum: ArrayLike = 0.0,
+    momentum: optax.ScalarOrSchedule = 0.0,
     nesterov: bool = False,
     norm: Norm = Nuclear(),
     whitening: Kronecker | None = None,
@@ -89,6 +95,15 @@ def scale_by_shrinkage(
     Args:
         radius: C, as a number, a schedule or an estimator.
         smoothness: L.
+        momentum: G is the debiased average of the gradients, with this decay or schedule.
+        nesterov: Whether G looks one step ahead.
+        norm: The norm on gradients, which decides s and O.
+        whitening: `Kronecker()` takes s and O in the whitened norm.
+        layout: Which leaves are matrices. Any other leaf is one column.
+        joint: One length for the whole tree, from the sum of its norms.
+
+    Returns:
+        A transformation whose updates have the gradients' sign.
 
     Examples:
         >>> tx = scale_by_shrinkage(radius=1.0, smoothness=0.5, norm=Nuclear(tolerance=0.0))
@@ -115,7 +130,7 @@ def scale_by_running_norm(
     *,
     p: ArrayLike = 2.0,
     max_length: ArrayLike | None = None,
-    momentum: ArrayLike = 0.0,
+    momentum: optax.ScalarOrSchedule = 0.0,
     nesterov: bool = False,
     norm: Norm = Nuclear(),
     whitening: Kronecker | None = None,
@@ -135,6 +150,15 @@ def scale_by_running_norm(
         max_length: A cap on the length, which a spike could otherwise take to 1/(1 − decay).
             With a cap, s enters the mean as at most twice that mean, or a spike would shorten
             the steps long afterwards.
+        momentum: G is the debiased average of the gradients, with this decay or schedule.
+        nesterov: Whether G looks one step ahead.
+        norm: The norm on gradients, which decides s and O.
+        whitening: `Kronecker()` takes s and O in the whitened norm.
+        layout: Which leaves are matrices. Any other leaf is one column.
+        joint: One length for the whole tree, from the sum of its norms.
+
+    Returns:
+        A transformation whose updates have the gradients' sign.
 
     Examples:
         >>> tx = scale_by_running_norm(norm=Nuclear(tolerance=0.0))

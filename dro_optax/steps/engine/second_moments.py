@@ -96,11 +96,12 @@ def _table_shapes(whitening: Kronecker | None, view: View) -> list[tuple[int, ..
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 def _fresh_table(leaf: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """A Gram matrix of zero and a root that whitens nothing, spread over the leaf's devices."""
-    table = jnp.broadcast_to(jnp.eye(*shape[-2:], k=1, dtype=working_dtype(leaf.dtype)), shape)
+    width = shape[-2]
+    table = jnp.broadcast_to(jnp.eye(width, width + 1, 1, working_dtype(leaf.dtype)), shape)
     if not (mesh := shared_mesh(leaf)):
         return table
     axes = mesh.explicit_axes or mesh.axis_names
-    rows = None if shape[-2] % math.prod(mesh.shape[axis] for axis in axes) else axes
+    rows = None if width % math.prod(mesh.shape[axis] for axis in axes) else axes
     place = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
     return place(table, jax.NamedSharding(mesh, PartitionSpec(*[None] * (len(shape) - 2), rows)))
 
