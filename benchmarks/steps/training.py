@@ -1,6 +1,6 @@
 """Training quality of each rule beside Muon, SOAP and AdamW, all tuned by the same search.
 
-It takes about an hour and a half of one core. Finished runs are kept in build/training, so it can
+All its parts take over an hour of one core. Finished runs are kept in build/training, so it can
 be stopped and resumed.
 """
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from benchmarks.plots import save
 from benchmarks.steps.tasks import HARD_TASKS, HELD_OUT_TASKS, IMAGE_TASKS, SPLIT_TASKS, TEXT_TASKS
-from benchmarks.steps.tuning import MUON_ONLY_TASKS, runs, tuned
+from benchmarks.steps.tuning import runs, tuned
 from benchmarks.timing import describe_machine, median_seconds, print_table
 
 PEERS = ("Muon", "whitened", "SOAP")
-# SOAP's search is the longest, so it is left out on the dearest tasks.
-WITHOUT_SOAP = (*MUON_ONLY_TASKS, "width 48, 2,000 steps")
-SWEPT_TASKS = ("width 48, batch 32", "MLP, batch 32", "MLP, batch 512")
+# SOAP's search is the longest, so it runs on one task.
+SOAP_TASK = "width 48, batch 32"
+SWEPT_TASKS = ("width 48, batch 32", "MLP, batch 32")
 GOOD = 1.04  # A good rate comes within this factor of Muon's best loss.
 TIMED_STEPS = 100
 
@@ -28,7 +28,7 @@ def summary(losses):
 
 
 def entrants(task, optimizers=PEERS):
-    return [name for name in optimizers if name != "SOAP" or task not in WITHOUT_SOAP]
+    return [name for name in optimizers if name != "SOAP" or task == SOAP_TASK]
 
 
 def print_losses(tasks, optimizers, setting=tuned):
@@ -114,7 +114,7 @@ def gains():
 
 def rates():
     names, rows = ("Muon", "drosd", "whitened"), []
-    figure, grid = plt.subplots(1, len(SWEPT_TASKS), figsize=(11, 3.4), layout="constrained")
+    figure, grid = plt.subplots(1, len(SWEPT_TASKS), figsize=(9, 3.4), layout="constrained")
     for axes, task in zip(grid, SWEPT_TASKS, strict=True):
         spans = []
         for name in names:
