@@ -125,6 +125,7 @@ def rates():
             spans.append(f"{good[-1] / good[0]:.1f}" if len(good) else "none")
         axes.axhline(limit, color="grey", linestyle=":")
         axes.set(title=task, xlabel="rate of the hidden matrices", ylim=(None, 1.03 * limit))
+        axes.tick_params(which="minor", labelbottom=False)
         rows.append((task, *spans))
     print_table(["Span of good rates", *names], rows)
     grid[0].set(ylabel="validation loss")
