@@ -170,11 +170,9 @@ def report(name, risks, seconds):
             seconds[method] * np.array(list(curve)),
             "o-" if method in ESTIMATORS else "s--",
         )
-        axes.loglog(times, list(curve.values()), style, color=colour, label=method, markersize=4)
+        axes.semilogx(times, list(curve.values()), style, color=colour, label=method, markersize=4)
     axes.set(xlabel="Training time, s", ylabel="True test risk at σ = 0.1 and 5 nats")
     axes.set_ylim(0.8, 1.7)  # plain training leaves the plot
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter("{x:g}")
     axes.grid(alpha=0.3, which="both")
     figure.legend(loc="outside right center")
     plots.save(figure, "risk-against-training-time")
