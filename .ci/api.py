@@ -21,7 +21,10 @@ def signature(member):
             parts.append("*")
             is_positional = False
         stars = {"var_positional": "*", "var_keyword": "**"}.get(parameter.kind.name, "")
-        default = "" if stars or parameter.default is None else f"={parameter.default}"
+        value = str(parameter.default)
+        if value in member.module.attributes:  # A named constant.
+            value = member.module[value].value
+        default = "" if stars or parameter.default is None else f"={value}"
         parts += [f"{stars}{parameter.name}{default}"] * (parameter.name != "self")
     return f"{member.name}({', '.join(parts)})"
 

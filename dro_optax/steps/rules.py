@@ -146,7 +146,7 @@ def scale_by_running_norm(
     Args:
         decay: Of the debiased running mean, which includes the present s.
         radius: C, as a number, a schedule or an estimator.
-        p: The length is raised to the power p − 1, as in `scale_by_wasserstein`.
+        p: The length is raised to the power p − 1. Near one, every length is one.
         max_length: A cap on the length, which a spike could otherwise take to 1/(1 − decay).
             With a cap, s enters the mean as at most twice that mean, or a spike would shorten
             the steps long afterwards.

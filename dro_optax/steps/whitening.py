@@ -7,8 +7,6 @@ import jax
 
 from dro_optax._common.checks import check_scalar
 
-__all__ = ["Kronecker"]
-
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)

@@ -256,9 +256,28 @@ def adversarial_worst_case(
     chunk_size: int | None = None,
     axis_name: AxisName = None,
 ) -> AdversarialWorstCase:
-    """`adversarial_risk` for the same arguments, with the attacked points and a check.
+    """The value of `adversarial_risk`, with the attacked points and a check.
 
     The check is a second search, so this takes twice as long.
+
+    Args:
+        loss_fn: a pure `loss_fn(x, y)`, or `loss_fn(x)` if `y` is None, with one loss per row.
+        key: a random key.
+        x: what may move, a pytree of arrays [n, ...]. It is treated as floating point.
+        y: what stays fixed, such as labels, a pytree of arrays [n, ...].
+        radius: of the ball. A number, or one for each feature: an array that broadcasts against a
+            row, or a pytree of them. A feature with radius 0 stays fixed.
+        order: the ball's norm, 2 or `math.inf`.
+        temperature: τ, in the units of the loss.
+        num_samples: draws per row above temperature zero, rounded up to a multiple of 4.
+        search_steps: steps of ascent from each row's best starts.
+        restarts: starts for each row besides the row itself. Zero is much quicker.
+        lower: the lower corner of a box that points are clipped to, given like `radius`.
+        upper: its upper corner.
+        where: [n], False for rows to leave out. They may hold NaN.
+        weights: [n], relative weights of the rows.
+        chunk_size: the most points that `loss_fn` sees at once, but at least one row's.
+        axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
         An `AdversarialWorstCase`.

@@ -260,9 +260,29 @@ def wasserstein_worst_case(
     chunk_size: int | None = None,
     axis_name: AxisName = None,
 ) -> WassersteinWorstCase:
-    """`wasserstein_risk` for the same arguments, with λ, where the rows went, and a check.
+    """The value of `wasserstein_risk`, with λ, where the rows went, and a check.
 
     The check is a second search, so this takes twice as long.
+
+    Args:
+        loss_fn: a pure `loss_fn(x, y)`, or `loss_fn(x)` if `y` is None, with one loss per row.
+        x: what may move, a pytree of arrays [n, ...]. It is treated as floating point.
+        y: what stays fixed, such as labels, a pytree of arrays [n, ...].
+        p: the power of the cost, from 1 to 2.
+        radius: a distance, in units of `scale`.
+        multiplier: λ. None solves for it; a number fixes it; a traced parameter learns it.
+        order: the norm of a move: 1, 2 or `math.inf`.
+        scale: each feature's unit. A number, an array that broadcasts against a row, or a pytree
+            of them. A feature with scale 0 stays fixed.
+        lower: the lower corner of a box that rows stay in, given like `scale`.
+        upper: its upper corner.
+        rounds: steps of ascent in each pass of the search.
+        restarts: further starts for each row. Zero is quicker, and enough for a loss of one score.
+        where: [n], False for rows to leave out. They may hold NaN.
+        weights: [n], relative weights of the rows.
+        linear: the matrix of a model's first, linear map. `loss_fn` then receives `x @ linear`.
+        chunk_size: the most points that `loss_fn` sees at once, but at least one row's.
+        axis_name: the axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
         A `WassersteinWorstCase`.
