@@ -10,7 +10,6 @@ import numpy as np
 from dro_optax._common.arrays import widen
 from dro_optax.steps.engine.state import Statistics
 
-
 Key = tuple[str, ...]
 
 # Where `drosd` keeps the fields of its two optimizers.
