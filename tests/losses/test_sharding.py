@@ -155,6 +155,14 @@ def test_shard_map_with_an_axis_name(name):
     assert_same(found, on_one_device(name)[0])
 
 
+def test_shard_map_follows_the_gradient_of_rows_that_have_no_weights():
+    def risk(params, x, y, _, **options):
+        return sinkhorn(params, x, y, estimator=dro.ImportanceSampling(refine=False), **options)
+
+    found = in_shard_map(functools.partial(risk, axis_name="data"))(PARAMS, *DATA)
+    assert_same(found, jax.jit(risk)(PARAMS, *DATA))
+
+
 @pytest.mark.quick
 def test_pmap_needs_the_usual_mean_of_the_gradients():
     def step(*arguments):

@@ -65,15 +65,19 @@ def ascend(
 
 def has_gradient(losses: Callable[[Array], Array], points: Array) -> bool:
     """False for a loss that JAX cannot differentiate, or whose gradient is zero by its form."""
+    answers = []
 
-    def pull_back(points: Array, cotangent: Array) -> Array:
-        return jax.vjp(losses, points)[1](cotangent)[0]
+    def look(points: Array) -> None:
+        # The values stand in for the cotangent, whose type must be theirs, under `shard_map` too.
+        values, pull_back = jax.vjp(losses, points)
+        program = jax.make_jaxpr(pull_back)(values).jaxpr
+        answers.append(any(x is program.invars[0] for line in program.eqns for x in line.invars))
 
     try:
-        program = jax.make_jaxpr(pull_back)(points, points[..., 0]).jaxpr
+        jax.make_jaxpr(look)(points)
     except (ValueError, NotImplementedError):  # such as from a callback; a true fault recurs later
         return False
-    return any(used is program.invars[1] for line in program.eqns for used in line.invars)
+    return answers[0]
 
 
 def losses_and_gradients(
