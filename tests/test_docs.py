@@ -29,7 +29,9 @@ def test_samples_run(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "mesh" in "".join(blocks(page))], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "make_mesh" in "".join(blocks(page))],
+    ids=lambda page: page.name,
 )
 def test_samples_with_a_mesh_also_run_on_one_device(page):
     """This process has eight devices. Samples without a mesh use only the first."""
