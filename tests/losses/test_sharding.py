@@ -159,8 +159,8 @@ def test_shard_map_follows_the_gradient_of_rows_that_have_no_weights():
     def risk(params, x, y, _, **options):
         return sinkhorn(params, x, y, estimator=dro.ImportanceSampling(refine=False), **options)
 
-    found = in_shard_map(functools.partial(risk, axis_name="data"))(PARAMS, *DATA)
-    assert_same(found, jax.jit(risk)(PARAMS, *DATA))
+    found = in_shard_map(functools.partial(risk, axis_name="data"))(PARAMS, X, Y, WEIGHTS)
+    assert_same(found, jax.jit(risk)(PARAMS, X, Y, None))
 
 
 @pytest.mark.quick

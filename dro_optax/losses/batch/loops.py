@@ -20,7 +20,10 @@ def _typed_like_result(step: Callable[[PyTree], PyTree], state: PyTree) -> PyTre
     """Under `shard_map`, a carry must vary across the same devices before and after a step."""
     if not is_in_shard_map():
         return state
-    return jax.tree.map(lambda old, new: old + jnp.zeros_like(new), state, step(state))
+    typed = jax.tree.map(lambda old, new: old + jnp.zeros_like(new), state, step(state))
+    before, after = (list(map(jax.typeof, jax.tree.leaves(each))) for each in (state, typed))
+    # An entry that has begun to vary may pass that on to another at the next step.
+    return typed if before == after else _typed_like_result(step, typed)
 
 
 def trace(function: Callable[..., PyTree], *examples: PyTree) -> tuple[Callable, list[Array]]:
