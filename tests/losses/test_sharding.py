@@ -214,17 +214,22 @@ def test_worst_cases_keep_their_samples_with_their_rows():
         centres = jnp.sum(moved.weights[..., None] * moved.samples, 1)
         return blurred, moved._replace(samples=centres, weights=moved.weights.sum(1))
 
+    def check(blurred, moved):
+        # This λ is the slope between two nearly equal moves, which magnifies their rounding.
+        assert_allclose(moved.multiplier, expected[1].multiplier, rtol=2e-3)
+        assert_same((blurred, moved._replace(multiplier=expected[1].multiplier)), expected)
+
     expected = jax.jit(examine)(PARAMS, *DATA)
     _, params, data = place(AxisType.Explicit)
     found = jax.jit(examine)(params, *data)
-    assert_same(found, expected)
+    check(*found)
     assert all(jax.typeof(each.samples).sharding.spec[0] == "data" for each in found)
     points, rows = found[0].draw(KEY, 12)
     assert np.abs(np.asarray(points) - X[np.asarray(rows)]).max() < 1
 
     specs = jax.tree.map(lambda leaf: P("data") if leaf.ndim else P(), expected)
     split = in_shard_map(functools.partial(examine, axis_name="data"), specs)
-    assert_same(split(PARAMS, *DATA), expected)
+    check(*split(PARAMS, *DATA))
 
 
 def test_eager_calls_on_an_explicit_mesh():
