@@ -49,7 +49,16 @@ Term = tuple[Any, Triangle]
 def newton_schulz(
     x: jax.Array, tolerance: float, arithmetic: Arithmetic = FULL
 ) -> tuple[jax.Array, jax.Array]:
-    """What `iterate` returns, with the cheapest polynomials that meet the tolerance."""
+    """Applies to x/‖x·xᴴ‖_F^½ the cheapest polynomials that meet the tolerance.
+
+    Args:
+        x: `[count, rows, columns]`, each zero or with a largest entry near one.
+        tolerance: On the result's singular values.
+        arithmetic: That of the products, where the tolerance and the type of x allow it.
+
+    Returns:
+        The results, in the type of x, and their inner products with x.
+    """
     if jnp.iscomplexobj(x) or tolerance < 3 * arithmetic.rounding:
         arithmetic = FULL
     error = min(tolerance - arithmetic.rounding, 0.95 * tolerance)
@@ -58,23 +67,8 @@ def newton_schulz(
     if tolerance >= _ROUGH_TOLERANCE and arithmetic.has_spare_digits:
         degrees.append((9, 5, 9) if _pairs_steps(x, arithmetic) else (9,))
     options = (minimax_polynomials(FLOOR, 1.0, error, arithmetic.margin, each) for each in degrees)
+    iterate = _iterate if arithmetic.dtype is None else _rounded
     return iterate(x, min(options, key=len), arithmetic)
-
-
-def iterate(
-    x: jax.Array, polynomials: tuple[Polynomial, ...], arithmetic: Arithmetic
-) -> tuple[jax.Array, jax.Array]:
-    """Applies the polynomials in turn to the singular values of x/‖x·xᴴ‖_F^½, which are at most 1.
-
-    Args:
-        x: `[count, rows, columns]`, each zero or with a largest entry near one.
-        polynomials: Each of degree five or nine.
-        arithmetic: That of the products. Complex matrices need `FULL`.
-
-    Returns:
-        The results, in the type of x, and their inner products with x.
-    """
-    return (_iterate if arithmetic.dtype is None else _rounded)(x, polynomials, arithmetic)
 
 
 def polish(x: jax.Array, error: float, tolerance: float) -> jax.Array:

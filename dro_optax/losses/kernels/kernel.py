@@ -77,7 +77,8 @@ class Clipped(Kernel):
 
     Args:
         kernel: the kernel to clip.
-        lower: the box's lower corner, given as for `Gaussian`. None leaves it open.
+        lower: the box's lower corner: a number, an array that broadcasts against a row, or a
+            pytree of them. None leaves it open.
         upper: its upper corner.
     """
 

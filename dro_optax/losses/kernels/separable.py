@@ -202,8 +202,14 @@ class Gaussian(_Separable):
 class Laplace(_Separable):
     """Independent Laplace noise of scale ε, the kernel of the cost ‖z − x‖₁.
 
-    `scale`, `lower` and `upper` are as for `Gaussian`. The risk is finite only for losses that
-    grow at most linearly, unless a box bounds the rows.
+    The risk is finite only for losses that grow at most linearly, unless a box bounds the rows.
+
+    Args:
+        epsilon: ε, the mean size of a feature's move.
+        scale: multiplies each feature's moves. A number, an array that broadcasts against a row,
+            or a pytree of them. A feature with scale 0 stays fixed.
+        lower: the lower corner of a box to which the kernel is truncated, given like `scale`.
+        upper: its upper corner.
     """
 
     _power = 1

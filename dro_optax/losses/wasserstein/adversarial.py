@@ -1,7 +1,7 @@
 """The ∞-Wasserstein ball with entropic regularisation: a soft maximum over each row's ball.
 
 A search finds the two highest peaks in each ball. Above temperature zero, samples are drawn from
-two laws that lean towards those peaks, and reweighted to the uniform law.
+two laws that are tilted towards those peaks, and reweighted to the uniform law.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from dro_optax.losses.batch.inputs import (
 )
 from dro_optax.losses.batch.rows import AxisName
 from dro_optax.losses.search.noise import row_keys
-from dro_optax.losses.wasserstein.climbing import score, select
+from dro_optax.losses.wasserstein.local_search import score, select
 from dro_optax.losses.wasserstein.moved_loss import (
     MovedLoss,
     check_scale,
@@ -35,7 +35,7 @@ from dro_optax.losses.wasserstein.moved_loss import (
     move_row,
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
-from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, with_second_opinion
+from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, search_twice
 from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
 from dro_optax.losses.wasserstein.search import find_peaks
 from dro_optax.losses.wasserstein.soft_maximum import SoftMaxima, soft_maxima
@@ -125,7 +125,7 @@ class Adversarial(AmbiguitySet):
 
     def worst_case(self, loss: BatchLoss, key: Array) -> AdversarialWorstCase:
         moved = self._moved(loss)
-        peaks, others = with_second_opinion(lambda key: self._peaks(moved, key), key)
+        peaks, others = search_twice(lambda key: self._peaks(moved, key), key)
         found = self._soft_maxima(moved, key, peaks, with_moves=True)
         other = self._soft_maxima(moved, jax.random.fold_in(key, 1), others, with_moves=False)
         value, masses = loss.mean(found.values), loss.weights[:, None] * found.probabilities
@@ -152,8 +152,8 @@ class Adversarial(AmbiguitySet):
 
     def _peaks(self, moved: MovedLoss, key: Array) -> Moves:
         """Each row's two highest, the highest first."""
-        climbers = find_peaks(moved, key, self.search_steps, self.restarts)
-        return select(climbers, score(None, climbers.notes.best), 2).notes.best
+        candidates = find_peaks(moved, key, self.search_steps, self.restarts)
+        return select(candidates, score(None, candidates.notes.best), 2).notes.best
 
     def _soft_maxima(
         self, moved: MovedLoss, key: Array, peaks: Moves, with_moves: bool

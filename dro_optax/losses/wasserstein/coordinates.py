@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from dro_optax._common.arrays import safe_divisor
 from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
-from dro_optax.losses.wasserstein.climbing import start_climbers
+from dro_optax.losses.wasserstein.local_search import start_candidates
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
 from dro_optax.losses.wasserstein.transport import Moves, Pricing, join
 
@@ -19,13 +19,13 @@ _LEVELS = 10  # on each side of a feature; a table's error falls as the square o
 _BEYOND = 1.5  # how much farther the grid goes than any feature has yet moved
 _BISECTIONS, _LEAST_PRICE = 14, 1e-5
 # Without gradients, steps are sought from a little past the best move, at these distances.
-_OVERSHOOT, _RUNGS = 1.1, np.geomspace(0.1, 3, 12)
+_OVERSHOOT, _OFFSETS = 1.1, np.geomspace(0.1, 3, 12)
 _FINE_SPREAD = 0.04  # so that a direction only this much better shows it in the first trials
 _TRIMS = 0.5 ** np.arange(7)  # shares of a feature's move that it tries to do without
 
 
 def points_per_row(moved: MovedLoss) -> int:
-    return 2 * _LEVELS + (0 if moved.is_differentiable else 2 + 2 * len(_RUNGS) + len(_TRIMS))
+    return 2 * _LEVELS + (0 if moved.is_differentiable else 2 + 2 * len(_OFFSETS) + len(_TRIMS))
 
 
 def _column(numbers: np.ndarray, like: Array) -> Array:
@@ -53,10 +53,17 @@ def _probed_table(
 ) -> tuple[Array, Array, Array]:
     """Levels and gains from changing one feature at a time, and the steepest secant of each."""
     base, width = moved.in_box(_OVERSHOOT * best.move), best.move.shape[-1]
-    rungs = jnp.linalg.norm(base, axis=-1, keepdims=True) * _column(_RUNGS, base) * 0.75**phase
+    offsets = jnp.linalg.norm(base, axis=-1, keepdims=True) * _column(_OFFSETS, base) * 0.75**phase
     shares = jnp.minimum((_column(np.arange(1, _LEVELS + 1), base) - phase) / (_LEVELS - 1), 1)
     trimmed = best.move * (1 - _column(_TRIMS, base) * 0.5 ** (1 + phase))
-    parts = 0 * base, best.move, trimmed, _grid(moved, extent, shares), base + rungs, base - rungs
+    parts = (
+        0 * base,
+        best.move,
+        trimmed,
+        _grid(moved, extent, shares),
+        base + offsets,
+        base - offsets,
+    )
     levels = moved.in_box(jnp.sign(moved.scale) * jnp.hstack(parts))
 
     def vary(feature: Array) -> Array:
@@ -69,10 +76,10 @@ def _probed_table(
     return levels, gains[..., :-1] - gains[:, :1, :-1], (secants.max(1) + secants.min(1))[:, None]
 
 
-def coordinate_climbers(
+def coordinate_candidates(
     moved: MovedLoss, best: Moves, extent: Array, pricing: Pricing | None, phase: Array
 ) -> Ascent:
-    """Climbers from the table's best move as long as `best`, and from its best at the price.
+    """Candidates from the table's best move as long as `best`, and from its best at the price.
 
     `extent` [rows, 1] is the most that a feature has moved, and `phase` in [0, 1) shifts a grid.
     """
@@ -86,20 +93,20 @@ def coordinate_climbers(
 
     moves = _respond(levels, gains, costs, _price_of_length(gains, costs))
     if pricing is None:
-        climbers = start_climbers(moves / length[..., None], length)
+        candidates = start_candidates(moves / length[..., None], length)
     else:
         # What the pricing charges for a little more of length^order.
         price = pricing.multiplier * pricing.p * pricing.cost(length) / order
         moves = join(moves, _respond(levels, gains, costs, price[..., None]))
         lengths = moved.norm.length(moves)
         lengths = jnp.where(lengths > 0, lengths, length)
-        climbers = start_climbers(moves / lengths[..., None], lengths)
+        candidates = start_candidates(moves / lengths[..., None], lengths)
     if moved.is_differentiable:
-        return climbers
+        return candidates
     # Secants are rough, so their mean with the best direction so far is often better than either.
     normal = moved.norm.steepest(secants)
     aims = join(FULL_STRIDE * normal, 2 * best.move / length[..., None] + normal)
-    return join(climbers, start_climbers(aims, length, _FINE_SPREAD))
+    return join(candidates, start_candidates(aims, length, _FINE_SPREAD))
 
 
 def _surplus(gains: Array, costs: Array, price: Array) -> Array:

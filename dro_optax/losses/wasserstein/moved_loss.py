@@ -79,7 +79,6 @@ class MovedLoss:
 
     def gains_and_gradients(self, moves: Array) -> tuple[Array, Array]:
         """The gradients are those of the loss itself, also where they point out of the box."""
-
         return self.at_points(self.points(moves))
 
     def at_points(self, points: Array) -> tuple[Array, Array]:

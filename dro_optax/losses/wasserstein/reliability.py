@@ -13,7 +13,7 @@ from dro_optax.losses.wasserstein.moved_loss import MovedLoss
 _TOLERANCE = 0.02
 
 
-def with_second_opinion(search: Callable[[Array], PyTree], key: Array) -> tuple[PyTree, PyTree]:
+def search_twice(search: Callable[[Array], PyTree], key: Array) -> tuple[PyTree, PyTree]:
     """`search(key)`, and the same from other starts, compiled once."""
     both = jax.lax.stop_gradient(jax.lax.map(search, jnp.stack([key, jax.random.fold_in(key, 1)])))
     return take_rows(both, 0), take_rows(both, 1)
@@ -33,6 +33,5 @@ def is_resolved(moved: MovedLoss, moves: Array, masses: Array) -> Array:
         return moved.rows.sum(jnp.sum(masses * moved.norm.length(moves), 1))
 
     moves = moved.in_box(moves)
-    return mean_length(moved.moves_to(moved.points(moves)) - moves) <= _TOLERANCE * mean_length(
-        moves
-    )
+    lost = moved.moves_to(moved.points(moves)) - moves
+    return mean_length(lost) <= _TOLERANCE * mean_length(moves)

@@ -1,4 +1,4 @@
-"""Where fresh climbers start: along the gradient at other rows, and at random points far away.
+"""Where fresh candidates start: along the gradient at other rows, and at random points far away.
 
 A classifier's gradient at a row of another class points towards that class, as a targeted attack
 would. Far points show the pieces of a loss that the data does not reach, and unsaturate a softmax.
@@ -14,15 +14,15 @@ from jax import Array
 from dro_optax._common.arrays import safe_divisor, take_rows
 from dro_optax.losses.batch.loops import is_traced, repeat
 from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
-from dro_optax.losses.wasserstein.climbing import climb, score, select, start_climbers
-from dro_optax.losses.wasserstein.coordinates import coordinate_climbers, points_per_row
+from dro_optax.losses.wasserstein.coordinates import coordinate_candidates, points_per_row
+from dro_optax.losses.wasserstein.local_search import refine, score, select, start_candidates
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
 from dro_optax.losses.wasserstein.transport import Plan, Pricing, join, pick
 
 PlanOrNone = TypeVar("PlanOrNone", Plan, None)
 
 DEFAULT_RESTARTS, MOST_RESTARTS = 16, 1024
-KEPT = 3  # climbers a row that go on after the trials
+KEPT = 3  # candidates a row that go on after the trials
 _TRIAL_STEPS = 3
 _LONGEST_START = 30.0  # over a row's present moves; far out, a curved loss overstates its slope
 _PASSES_WITHOUT_GRADIENTS = 6
@@ -76,11 +76,11 @@ def draw_restarts(moved: MovedLoss, key: Array, count: int, length: Array) -> Re
 def _restarted(
     moved: MovedLoss, restarts: Restarts, lengths: Array, pricing: Pricing | None
 ) -> Ascent:
-    """Climbers along the gradients at the points; where there is none, towards the points."""
+    """Candidates along the gradients at the points; where there is none, towards the points."""
     points = restarts.points[None] + jnp.where(restarts.is_row[None, :, None], 0, moved.x)
     moves = moved.moves_to(points)
     if not moved.is_differentiable:
-        return start_climbers(FULL_STRIDE * moved.norm.steepest(moves), lengths)
+        return start_candidates(FULL_STRIDE * moved.norm.steepest(moves), lengths)
     # A piece of the loss that only one corner of the box reaches is easier to see from outside.
     # So every second pair of offsets, the farther one, is not cut off at the box.
     is_outside = np.arange(len(restarts.points))[None, :, None] % 8 >= 6
@@ -92,19 +92,19 @@ def _restarted(
     directions = moved.norm.steepest(
         jnp.where((gradients != 0).any(-1, keepdims=True), gradients, moves)
     )
-    return start_climbers(FULL_STRIDE * directions, lengths)
+    return start_candidates(FULL_STRIDE * directions, lengths)
 
 
-def challenge(
+def add_restarts(
     moved: MovedLoss,
-    climbers: Ascent,
+    candidates: Ascent,
     restarts: Restarts,
     lengths: Array,
     pricing: Pricing | None,
     phase: Array,
 ) -> Ascent:
-    """The best `KEPT` of these climbers and of fresh ones, after a few steps of each."""
-    best = pick(climbers.notes.best, score(pricing, climbers.notes.best).argmax(1)[:, None])
+    """The best `KEPT` of these candidates and of fresh ones, after a few steps of each."""
+    best = pick(candidates.notes.best, score(pricing, candidates.notes.best).argmax(1)[:, None])
     largest = jnp.abs(best.move).max(-1)
     # A row whose features have barely moved may yet gain from moving them as far as others do.
     typical = moved.rows.mean(
@@ -113,22 +113,22 @@ def challenge(
     extent = jnp.maximum(largest, typical[None])
 
     def trial(part: MovedLoss, arrays: tuple) -> Ascent:
-        climbers, lengths, best, extent = arrays
+        candidates, lengths, best, extent = arrays
         fresh = _restarted(part, restarts, lengths, pricing)
-        field = join(climbers, fresh, coordinate_climbers(part, best, extent, pricing, phase))
-        field = climb(part, field, _TRIAL_STEPS, pricing)[0]
-        return select(field, score(pricing, field.notes.best), KEPT)
+        rivals = join(candidates, fresh, coordinate_candidates(part, best, extent, pricing, phase))
+        rivals = refine(part, rivals, _TRIAL_STEPS, pricing)[0]
+        return select(rivals, score(pricing, rivals.notes.best), KEPT)
 
     count = max(points_per_row(moved), (len(restarts.points) + 2 * KEPT) * (3 if pricing else 1))
-    return moved.in_chunks(trial, (climbers, lengths, best, extent), count)
+    return moved.in_chunks(trial, (candidates, lengths, best, extent), count)
 
 
 def alternate(
-    moved: MovedLoss, key: Array, climbers: Ascent, plan: PlanOrNone, steps: int, restarts: int
+    moved: MovedLoss, key: Array, candidates: Ascent, plan: PlanOrNone, steps: int, restarts: int
 ) -> tuple[Ascent, PlanOrNone]:
-    """Passes of a challenge and then `steps` of climbing. A second pass has a better λ to go by."""
+    """Passes of restarts and then `steps` of ascent. A second pass has a better λ to go by."""
     if not restarts or moved.has_one_score:
-        return climb(moved, climbers, steps, plan)
+        return refine(moved, candidates, steps, plan)
     passes = (1 if plan is None else 2) if moved.is_differentiable else _PASSES_WITHOUT_GRADIENTS
     count = 4 * -(-restarts // (4 * passes))
     length = jnp.ones((), moved.x.dtype) if plan is None else plan.pricing.unit
@@ -137,20 +137,22 @@ def alternate(
     shift = random_phase(key, length)
 
     def one_pass(index: Array, state: tuple[Ascent, PlanOrNone]) -> tuple[Ascent, PlanOrNone]:
-        climbers, plan = state
+        candidates, plan = state
         pricing = None if plan is None else plan.pricing
-        notes, lengths = climbers.notes, climbers.notes.length[:, :1]
+        notes, lengths = candidates.notes, candidates.notes.length[:, :1]
         if pricing is not None:
             scores = jnp.where(notes.best.length > length / 2, pricing.score(notes.best), -jnp.inf)
             lengths = jnp.maximum(pick(notes.best.length, scores.argmax(1)[:, None]), length)
-        climbers = climbers._replace(
+        candidates = candidates._replace(
             notes=notes._replace(spread=jnp.maximum(jnp.abs(notes.spread), _LEAST_SPREAD))
         )
         phase = (shift + _GOLDEN_RATIO * jnp.asarray(index, length.dtype)) % 1
-        climbers = challenge(moved, climbers, take_rows(starts, index), lengths, pricing, phase)
-        return climb(moved, climbers, steps, plan)
+        candidates = add_restarts(
+            moved, candidates, take_rows(starts, index), lengths, pricing, phase
+        )
+        return refine(moved, candidates, steps, plan)
 
-    state = jax.lax.stop_gradient((climbers, plan))
+    state = jax.lax.stop_gradient((candidates, plan))
     if passes > 1 and is_traced(state):
         return repeat(one_pass, passes, state)
     for index in range(passes):  # an eager `repeat` would compile the inner loops at every call

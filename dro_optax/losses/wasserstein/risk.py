@@ -25,7 +25,7 @@ from dro_optax.losses.wasserstein.moved_loss import (
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
 from dro_optax.losses.wasserstein.penalty import NormPenalty
-from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, with_second_opinion
+from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, search_twice
 from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
 from dro_optax.losses.wasserstein.search import DEFAULT_ROUNDS, Found, extrapolated_losses, search
 
@@ -131,7 +131,7 @@ class Wasserstein(AmbiguitySet):
         return self._examine(on_the_score(self._moved(loss))).reliable
 
     def _examine(self, moved: MovedLoss) -> WassersteinWorstCase:
-        found, other = with_second_opinion(lambda key: self._search(moved, key), jax.random.key(0))
+        found, other = search_twice(lambda key: self._search(moved, key), jax.random.key(0))
         value, info, moves, masses = self._value(moved, found)
         is_stopped = (found.plan.chosen.length > 0.99 * found.reach) & (masses > 0)
         is_stopped &= found.plan.pricing.p > 1  # at p = 1 the extrapolation is what is wanted

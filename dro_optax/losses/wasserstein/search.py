@@ -13,10 +13,10 @@ from dro_optax._common.arrays import argmax, length_and_direction, safe_divisor
 from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
 from dro_optax.losses.search.growth import FAR, RATE_ROUNDING, growth
 from dro_optax.losses.search.noise import random_directions
-from dro_optax.losses.wasserstein.climbing import (
+from dro_optax.losses.wasserstein.local_search import (
     score,
     select,
-    start_climbers,
+    start_candidates,
     try_lengths,
     with_best,
 )
@@ -31,14 +31,14 @@ _NEAR_LENGTHS = np.append(3.0 ** np.arange(-4, 0), 2.0 ** np.arange(7))  # in un
 _SHORT_LENGTHS = 4  # how many of those are shorter than a unit
 _FAR_LENGTHS = 3  # how many more lead from those to the farthest
 _RISE = 1.1  # in gain per length from one length to the next, more than rounding explains
-_RUNGS = 8  # lengths at which a line across the adversarial ball is tried
+_LINE_POINTS = 8  # lengths at which a line across the adversarial ball is tried
 _SECANT = 0.8  # past an overflow, the loss goes on along its secant over this last share of the way
 _LONGEST = 1e15  # in units; its square must not overflow
 
 
 class Found(NamedTuple):
     plan: Plan
-    climbers: Ascent
+    candidates: Ascent
     reach: Array  # [rows, 1]: beyond this, the loss is extrapolated
     is_infinite: Array
 
@@ -117,51 +117,53 @@ def search(
     plan = Plan(pricing, join(stay, stay), zero, standing, rows, budget)
 
     aims = lines if moved.has_one_score else jnp.hstack([lines[:, :1], far.aims])
-    climbers, plan = _first_climbers(moved, aims, plan, random_phase(key, unit))
-    climbers, plan = alternate(moved, restart_key, climbers, plan, rounds, restarts)
+    candidates, plan = _first_candidates(moved, aims, plan, random_phase(key, unit))
+    candidates, plan = alternate(moved, restart_key, candidates, plan, rounds, restarts)
     limit = jnp.inf if multiplier is None else RATE_ROUNDING * multiplier * size**p
-    return Found(plan, climbers, reach, (far.rate == jnp.inf) | (far.rate > limit))
+    return Found(plan, candidates, reach, (far.rate == jnp.inf) | (far.rate > limit))
 
 
-def _first_climbers(moved: MovedLoss, aims: Array, plan: Plan, phase: Array) -> tuple[Ascent, Plan]:
-    """Tries lengths of all sizes, and starts a climber at each aim's best, and one near the row."""
+def _first_candidates(
+    moved: MovedLoss, aims: Array, plan: Plan, phase: Array
+) -> tuple[Ascent, Plan]:
+    """Tries lengths of all sizes. A candidate starts at each aim's best, and one near the row."""
     unit, (size, count, _) = plan.pricing.unit, aims.shape
     near = unit * jnp.asarray(_NEAR_LENGTHS[None], unit.dtype) ** (1 - phase / 5)
     powers = jnp.asarray(np.arange(1, _FAR_LENGTHS + 1)[None] / (_FAR_LENGTHS + 1), unit.dtype)
     far = near[:, -1:] * (moved.reach / near[:, -1:]) ** powers
     lengths = jnp.minimum(jnp.hstack([jnp.tile(near, (size, 1)), far]), moved.reach)
-    tried, rungs = try_lengths(moved, aims, jnp.stack([lengths] * count, 1)), lengths.shape[1]
+    tried, places = try_lengths(moved, aims, jnp.stack([lengths] * count, 1)), lengths.shape[1]
     plan = plan.updated(tried)
-    scores = plan.score(tried).reshape(size, count, rungs)
+    scores = plan.score(tried).reshape(size, count, places)
     nearest = argmax(scores[:, :1, :_SHORT_LENGTHS])
     # A far peak shows as a rise in gain per length, even where the slope near the row pays better.
     rates = (tried.gain / safe_divisor(tried.length)).reshape(scores.shape)
     is_peak = (rates > _RISE * jnp.roll(rates, 1, -1))[..., _SHORT_LENGTHS:]
     is_peak |= ~is_peak.any(-1, keepdims=True)
     choice = argmax(jnp.where(is_peak, scores[..., _SHORT_LENGTHS:], -jnp.inf)) + _SHORT_LENGTHS
-    best = pick(tried, jnp.hstack([nearest, choice + rungs * jnp.arange(count)[None]]))
-    climbers = start_climbers(
+    best = pick(tried, jnp.hstack([nearest, choice + places * jnp.arange(count)[None]]))
+    candidates = start_candidates(
         jnp.hstack([aims[:, :1], aims]), jnp.where(best.length > 0, best.length, unit)
     )
-    return select(with_best(climbers, best), plan.score(best), KEPT), plan
+    return select(with_best(candidates, best), plan.score(best), KEPT), plan
 
 
 def find_peaks(moved: MovedLoss, key: Array, steps: int, restarts: int) -> Ascent:
-    """Climbers at the highest points of each row's unit ball."""
+    """Candidates at the highest points of each row's unit ball."""
     random = random_directions(key, moved.rows, moved.x.shape[-1])
     aims = _first_aims(moved, random, _extent(moved) + 1)[1]
     if not moved.is_differentiable:
         # Inside the ball the loss may be flat. The worst plan at p = 1 shows where it first rises.
         one = jnp.ones((), aims.dtype)
-        aims = search(moved, key, one, one / 100, None, DEFAULT_ROUNDS, restarts).climbers.aim
+        aims = search(moved, key, one, one / 100, None, DEFAULT_ROUNDS, restarts).candidates.aim
         steps = 1
-    # Each climber starts from the highest of some points on its line, the last on the surface.
-    rungs = _RUNGS if moved.has_one_score else 1
-    below = jnp.arange(rungs, dtype=aims.dtype) * (1 - random_phase(key, aims) / rungs) / rungs
+    # Each candidate starts from the highest of some points on its line, the last on the surface.
+    places = _LINE_POINTS if moved.has_one_score else 1
+    below = jnp.arange(places, dtype=aims.dtype) * (1 - random_phase(key, aims) / places) / places
     tried = try_lengths(moved, aims, jnp.ones_like(aims[..., :1]) - below[None, None])
-    rung = argmax(score(None, tried).reshape(*aims.shape[:2], rungs))
-    best = pick(tried, rung + rungs * jnp.arange(aims.shape[1])[None])
-    climbers = start_climbers(choose(rung > 0, best.move, aims), jnp.ones_like(moved.at_data))
-    climbers = climbers._replace(stride=jnp.where(rung > 0, 0.5 / rungs, climbers.stride))
-    climbers = with_best(climbers, best._replace(length=climbers.notes.length))
-    return alternate(moved, key, climbers, None, steps, restarts)[0]
+    place = argmax(score(None, tried).reshape(*aims.shape[:2], places))
+    best = pick(tried, place + places * jnp.arange(aims.shape[1])[None])
+    candidates = start_candidates(choose(place > 0, best.move, aims), jnp.ones_like(moved.at_data))
+    candidates = candidates._replace(stride=jnp.where(place > 0, 0.5 / places, candidates.stride))
+    candidates = with_best(candidates, best._replace(length=candidates.notes.length))
+    return alternate(moved, key, candidates, None, steps, restarts)[0]

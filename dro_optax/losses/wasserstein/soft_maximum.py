@@ -1,4 +1,4 @@
-"""τ·log E exp(loss/τ) over each row's ball, from samples that lean towards its two peaks."""
+"""τ·log E exp(loss/τ) over each row's ball, from samples tilted towards its two peaks."""
 
 from typing import Any, NamedTuple
 
@@ -10,11 +10,11 @@ from jax.lax import stop_gradient
 from dro_optax._common.arrays import length_and_direction, safe_divisor
 from dro_optax.losses.dual import WeightedSamples, mixture_log_ratio, tilt
 from dro_optax.losses.search.ascent import Ascent, Probe, ascend, start_ascent, unit
-from dro_optax.losses.wasserstein.leaning import Ball, Cube
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
+from dro_optax.losses.wasserstein.tilted_laws import Ball, Cube
 from dro_optax.losses.wasserstein.transport import Moves
 
-_LEANING_STEPS = 4
+_TILTING_STEPS = 4
 _STRONGEST_PULL = 1e12
 _WIDEST_COPY = 0.3  # of the ball; over a wider one, the loss at its centre says too little
 
@@ -65,7 +65,7 @@ def soft_maxima(
 
 
 def _pulls(moved: MovedLoss, law: Ball | Cube, peaks: Moves, temperature: Array) -> Array:
-    """[rows, 2, width]: the gradient over τ at the centre of the law that it makes lean."""
+    """[rows, 2, width]: the gradient over τ at the centre of the law that it tilts."""
 
     def pull(ascent: Ascent) -> Array:
         slope = ascent.notes
@@ -75,10 +75,9 @@ def _pulls(moved: MovedLoss, law: Ball | Cube, peaks: Moves, temperature: Array)
     def probe(step: Array, ascent: Ascent) -> Probe:
         centre = jnp.where(step == 0, peaks.move, law.centre(pull(ascent)))
         gradient = moved.gains_and_gradients(centre)[1]
-        if moved.norm.order == 2:  # that law does not know the box, and would lean through it
-            gradient *= (jnp.abs(moved.in_box(centre)) >= 0.99 * jnp.abs(centre)).astype(
-                centre.dtype
-            )
+        if moved.norm.order == 2:  # that law does not know the box, and would be tilted out of it
+            is_inside = jnp.abs(moved.in_box(centre)) >= 0.99 * jnp.abs(centre)
+            gradient = jnp.where(is_inside, gradient, 0)
         slope = length_and_direction(gradient)[0]
         is_first = jnp.full_like(slope, step == 0, bool)
         position = jnp.where(is_first[..., None], 0, unit(ascent.aim))
@@ -86,4 +85,4 @@ def _pulls(moved: MovedLoss, law: Ball | Cube, peaks: Moves, temperature: Array)
             position, gradient, is_first, jnp.where(is_first, slope, (slope + ascent.notes) / 2)
         )
 
-    return pull(ascend(probe, start_ascent(peaks.move, jnp.zeros_like(peaks.gain)), _LEANING_STEPS))
+    return pull(ascend(probe, start_ascent(peaks.move, jnp.zeros_like(peaks.gain)), _TILTING_STEPS))

@@ -1,4 +1,4 @@
-"""Laws on the unit ball that lean as exp(pull·move), for importance sampling.
+"""Laws on the unit ball that are tilted by exp(pull·move), for importance sampling.
 
 Uniform samples almost never land near the worst point of a wide ball.
 """
@@ -15,7 +15,7 @@ _WEAK_PULL = 0.1  # below it, a series is more accurate than the closed form
 
 
 class Cube(NamedTuple):
-    """The unit ℓ∞ ball, where the leaning law is a truncated exponential in each feature.
+    """The unit ℓ∞ ball, where the tilted law is a truncated exponential in each feature.
 
     Beyond a face of the box the loss no longer changes, so there the law is level.
     """
@@ -28,7 +28,7 @@ class Cube(NamedTuple):
 
     @staticmethod
     def centre(pull: Array) -> Array:
-        """Roughly the leaning law's mean."""
+        """Roughly the tilted law's mean."""
         return pull / jnp.sqrt(9 + pull**2)
 
     def _stretches(self, pull: Array, rate: Array) -> tuple[Array, Array, Array, Array]:
@@ -51,7 +51,7 @@ class Cube(NamedTuple):
 
     @jax.jit
     def log_density(self, pull: Array, moves: Array) -> Array:
-        """Of the leaning law over the uniform one."""
+        """Of the tilted law over the uniform one."""
         rate = jnp.maximum(jnp.abs(pull), _WEAK_PULL)
         level, sloping, _, total = self._stretches(pull, rate)
         descent = jnp.clip(1 - jnp.sign(pull) * moves - level, 0, sloping)

@@ -1,6 +1,6 @@
-"""Several climbers for each row, each on its way up to a local maximum of the row's loss.
+"""Several candidates for each row, each on its way up to a local maximum of the row's loss.
 
-Under a price on length, a climber also tries a shorter and a longer move at every step.
+Under a price on length, a candidate also tries a shorter and a longer move at every step.
 """
 
 from typing import NamedTuple, TypeVar
@@ -21,27 +21,25 @@ _STAYED, _WENT_ON, _TURNED = 0.35, 1.7, -0.5  # the spread's factors, by what th
 _SAME_PEAK = 0.5  # moves closer than this, relative to their size, lead to one maximum
 
 
-class Climber(NamedTuple):
+class Candidate(NamedTuple):
     """The notes of an `Ascent` with aims [rows, count, width]."""
 
     best: Moves
     length: Array  # of the next move
     drift: Array  # a running mean of the steepest directions
-    spread: (
-        Array  # the log of the factor by which other lengths are tried, signed by the last change
-    )
+    spread: Array  # the log of the factor to the other lengths tried, signed by the last change
 
 
-def start_climbers(aims: Array, lengths: Array, spread: float = _FIRST_SPREAD) -> Ascent:
+def start_candidates(aims: Array, lengths: Array, spread: float = _FIRST_SPREAD) -> Ascent:
     lengths = jnp.broadcast_to(lengths, aims.shape[:-1])
     unknown = Moves(jnp.zeros_like(aims), jnp.full_like(lengths, -jnp.inf), lengths)
     return start_ascent(
-        aims, Climber(unknown, lengths, jnp.zeros_like(aims), jnp.full_like(lengths, spread))
+        aims, Candidate(unknown, lengths, jnp.zeros_like(aims), jnp.full_like(lengths, spread))
     )
 
 
-def with_best(climbers: Ascent, best: Moves) -> Ascent:
-    return climbers._replace(notes=climbers.notes._replace(best=best))
+def with_best(candidates: Ascent, best: Moves) -> Ascent:
+    return candidates._replace(notes=candidates.notes._replace(best=best))
 
 
 def score(prices: Plan | Pricing | None, moves: Moves) -> Array:
@@ -56,7 +54,9 @@ def try_lengths(moved: MovedLoss, aims: Array, lengths: Array) -> Moves:
     return Moves(moves, moved.gains(moves), moved.norm.length(moves))
 
 
-def climb(moved: MovedLoss, climbers: Ascent, steps: int, prices: Prices) -> tuple[Ascent, Prices]:
+def refine(
+    moved: MovedLoss, candidates: Ascent, steps: int, prices: Prices
+) -> tuple[Ascent, Prices]:
     """Without prices, lengths stay as they are. A `Plan` takes up every move that is tried."""
 
     def probe(_: Array, ascent: Ascent) -> Probe:
@@ -80,10 +80,10 @@ def climb(moved: MovedLoss, climbers: Ascent, steps: int, prices: Prices) -> tup
         direction = moved.norm.steepest(gradient)
         is_short = ~has_improved | (ascent.stride < FULL_STRIDE)
         drift = jnp.where(is_short[..., None], (direction + drift) / 2, direction)
-        notes = Climber(best, length, drift, spread), prices
+        notes = Candidate(best, length, drift, spread), prices
         return Probe(taken.move / length[..., None], drift, has_improved, notes)
 
-    start = climbers._replace(notes=(climbers.notes, prices))
+    start = candidates._replace(notes=(candidates.notes, prices))
     end = ascend(probe, start, steps, lambda drift: drift)
     return end._replace(notes=end.notes[0]), end.notes[1]
 
@@ -92,13 +92,12 @@ def climb(moved: MovedLoss, climbers: Ascent, steps: int, prices: Prices) -> tup
 def _choose_length(
     tried: Moves, prices: Plan | Pricing, length: Array, spread: Array
 ) -> tuple[Moves, Moves, Array, Array]:
-    """Of each climber's three moves the aimed one and the best, and its next length and spread."""
+    """Of each candidate's three moves the aimed and the best, and its next length and spread."""
     shape = (*length.shape, 3)
     choice = argmax(prices.score(tried).reshape(shape))
     gains = tried.gain.reshape(shape)
-    choice = jnp.where(
-        (gains == 0).all(-1), jnp.where(spread > 0, 2, 1), choice
-    )  # on flat ground, go farther
+    # Where the loss is flat, go farther.
+    choice = jnp.where((gains == 0).all(-1), jnp.where(spread > 0, 2, 1), choice)
     aimed, back, onward = (Moves(*(leaf[:, k::3] for leaf in tried)) for k in range(3))
     taken = choose(choice == 0, aimed, choose(choice == 1, back, onward))
     factor = jnp.where(choice == 0, _STAYED, jnp.where(choice == 2, _WENT_ON, _TURNED))
@@ -106,12 +105,12 @@ def _choose_length(
     return aimed, taken, jnp.where(taken.length > 0, taken.length, length), spread
 
 
-def select(climbers: Ascent, scores: Array, count: int) -> Ascent:
+def select(candidates: Ascent, scores: Array, count: int) -> Ascent:
     """The best few of each row that are on different peaks, the very best first."""
-    moves, picks = climbers.notes.best.move, []
+    moves, picks = candidates.notes.best.move, []
     sizes = jnp.linalg.norm(moves, axis=-1)
     for _ in range(count):
         picks.append(argmax(scores)[:, None])
         distances = jnp.linalg.norm(moves - pick(moves, picks[-1]), axis=-1)
         scores = jnp.where(distances <= _SAME_PEAK * sizes, -jnp.inf, scores)
-    return pick(climbers, jnp.hstack(picks))
+    return pick(candidates, jnp.hstack(picks))
