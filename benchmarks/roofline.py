@@ -65,10 +65,11 @@ def h100s(count=1):
     return machine.devices
 
 
-def estimate(function, *arguments, rare_share=0.5, **jit_options):
+def estimate(function, *arguments, rare_share=lambda branch: 0.5, **jit_options):
     """The counts of one device, for arguments that are arrays or their shapes.
 
-    A loop of unknown length counts once, and the dearer of two branches `rare_share` times.
+    A loop of unknown length counts once. The dearer of two branches counts `rare_share(text)`
+    times, where the text holds the names of its scopes.
     """
     lone = jax.sharding.SingleDeviceSharding(h100s()[0])
 
@@ -115,8 +116,9 @@ class Program:
                 total["waits"] += not trips
             elif opcode == "conditional":
                 *cheap, dear = sorted(map(self.count, inner), key=lambda each: each["seconds"])
-                total += _times(self.rare_share, dear) + Counter(waits=1)
-                total += _times((1 - self.rare_share) / len(cheap), sum(cheap, Counter()))
+                share = self.rare_share(attributes)
+                total += _times(share, dear) + Counter(waits=1)
+                total += _times((1 - share) / len(cheap), sum(cheap, Counter()))
             elif opcode == "call":
                 total += self.count(inner[0])
             elif NO_KERNEL.fullmatch(opcode):

@@ -86,18 +86,20 @@ def speed_rows(models, names):
 
 
 def whitening_rows(models):
-    """Roots are refreshed one step in 20, and gradients enter one in 5. Those bound the cost."""
+    """Gradients enter the statistics at one step in 5, and a root is refreshed at one in 20."""
     tx = dro.drosd(RATE, whitening=dro.Kronecker())
     for width, hidden, layers in models:
         shapes = transformer(width, layers, hidden)
         peer = estimate_step(OPTIMIZERS["bfloat16 Muon"], shapes)
-        least, most = (estimate_step(tx, shapes, rare_share=1 / period) for period in (20, 5))
+        ours = estimate_step(
+            tx, shapes, rare_share=lambda text: 1 / (5 if "take_in" in text else 20)
+        )
         yield (
             f"{width}, {hidden}, {layers}",
-            f"{1e3 * peer['seconds']:.1f}",
-            f"{1e3 * least['seconds']:.1f} to {1e3 * most['seconds']:.1f}",
-            f"{least['workspace'] / 1e9:.2f}",
-            f"{least['waits']:.0f}",
+            *(f"{1e3 * each['seconds']:.1f}" for each in (peer, ours)),
+            f"{peer['seconds'] / ours['seconds']:.2f}",
+            f"{ours['workspace'] / 1e9:.2f}",
+            f"{ours['waits']:.0f}",
         )
 
 
@@ -131,8 +133,10 @@ def main():
         header += ["GB moved", "workspace GB", "waits for host", "compile, CPU s"]
         print_table(header, speed_rows(args.model or MODELS, list(OPTIMIZERS)))
     if args.part == "whitening":
-        header = ["width, MLP, layers", "bfloat16 Muon, ms", "whitened, ms", "workspace GB"]
-        print_table([*header, "waits for host"], whitening_rows(args.model or MODELS[::3]))
+        header = ["width, MLP, layers", "bfloat16 Muon, ms", "whitened, ms", "speed-up"]
+        print_table(
+            [*header, "workspace GB", "waits for host"], whitening_rows(args.model or MODELS)
+        )
     if args.part == "decay":
         print_table(["weight decay", "kernels", "GB moved"], decay_rows())
     if args.part == "mesh":

@@ -87,8 +87,6 @@ OPTIMIZERS = {
     "shrinkage, MicrobatchNoise": rule(dro.scale_by_shrinkage, dro.MicrobatchNoise(0.5), 0.5),
 }
 
-# On these only Muon is searched, to save time, and the others take its setting.
-MUON_ONLY_TASKS = ("width 48, batch 96", "width 96, batch 32")
 # Where Muon's search starts, and how many steps of the rate from Muon's best the others' do.
 MUON_STARTS = dict.fromkeys(TEXT_TASKS, Setting(2, 0, 0, 0)) | {
     "width 48, 2,000 steps": Setting(1, -1, -1, 0)
@@ -150,6 +148,4 @@ def tuned(task_name: str, optimizer: str) -> Setting:
         start = MUON_STARTS.get(task_name, Setting(-1, -2, 0, 0))
     else:
         start = tuned(task_name, "Muon").moved("rate", RATE_OFFSETS.get(optimizer, 0))
-        if task_name in MUON_ONLY_TASKS:
-            return start
     return runs(task_name, optimizer).tune(start)

@@ -1,5 +1,7 @@
 """Small operations on stacks of matrices, `[..., rows, columns]`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,6 +9,10 @@ from jax import lax
 from dro_optax._common.arrays import safe_divisor, times
 
 MATRIX_AXES = (-2, -1)
+
+# These round float32 operands to TF32 on a GPU, and take three bfloat16 passes on a TPU.
+quick_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGH)
+quick_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGH)
 
 
 def adjoint(x: jax.Array) -> jax.Array:

@@ -1,25 +1,19 @@
 """Block-diagonal matrices, held as `[count, blocks, width, width]`.
 
 The blocks may reach past the last row of the matrices that they act on, as if those had more rows
-of zeros.
+of zeros. Products have the type of their operands.
 """
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-# Products round their operands to TF32 on a GPU, and take three bfloat16 passes on a TPU.
-_QUICK = lax.Precision.HIGH
-
-
-def quick_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision=_QUICK)
+from dro_optax.linalg.arrays import quick_einsum, quick_matmul
 
 
 def block_gram(x: jax.Array, blocks: int, width: int) -> jax.Array:
     """The diagonal blocks of x·xᴴ."""
     strips = _strips(x, blocks, width)
-    return jnp.einsum("cbik,cbjk->cbij", strips, strips.conj(), precision=_QUICK)
+    return quick_einsum("cbik,cbjk->cbij", strips, strips.conj())
 
 
 def between(left: jax.Array, x: jax.Array, right: jax.Array) -> jax.Array:
@@ -27,9 +21,7 @@ def between(left: jax.Array, x: jax.Array, right: jax.Array) -> jax.Array:
     count, rows, columns = x.shape
     x = quick_matmul(left, _strips(x, *left.shape[1:3]))
     x = x.reshape(count, -1, columns)[:, :rows]
-    x = jnp.einsum(
-        "cbkr,cbjk->crbj", _strips(x.mT, *right.shape[1:3]), right.conj(), precision=_QUICK
-    )
+    x = quick_einsum("cbkr,cbjk->crbj", _strips(x.mT, *right.shape[1:3]), right.conj())
     return x.reshape(count, rows, -1)[..., :columns]
 
 

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from dro_optax._common.arrays import times
-from dro_optax.linalg.arrays import identity_like, inner, matmul
-from dro_optax.linalg.block_diagonal import quick_matmul
+from dro_optax.linalg.arrays import identity_like, inner, matmul, quick_matmul
 from dro_optax.linalg.coefficients import minimax_polynomials
 from dro_optax.linalg.products import FULL
 

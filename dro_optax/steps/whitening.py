@@ -27,7 +27,9 @@ class Kronecker:
             shorter side. Wider blocks save more steps and cost more.
         decay: Of L and R, per step.
         damping: Added to the eigenvalues of L and R, as a share of their mean. More of it whitens
-            less, which can suit a model that overfits.
+            less.
+        long_input_damping: The least damping of the input side, where that is the longer side.
+            Inputs such as pixels have many faint directions, in which a full step only fits noise.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -43,6 +45,7 @@ class Kronecker:
     block_size: int = 1024
     decay: float = 0.98
     damping: float = 0.002
+    long_input_damping: float = 0.3
 
     def __post_init__(self) -> None:
         for name, value in (("every", self.every), ("block_size", self.block_size)):
@@ -52,7 +55,8 @@ class Kronecker:
             object.__setattr__(self, name, int(value))
         check_scalar("decay", self.decay, at_least=0, below=1)
         check_scalar("damping", self.damping, at_least=1e-6, at_most=1e6)
-        for name in ("decay", "damping"):
+        check_scalar("long_input_damping", self.long_input_damping, at_least=0, at_most=1e6)
+        for name in ("decay", "damping", "long_input_damping"):
             if isinstance(value := getattr(self, name), jax.core.Tracer):
                 raise TypeError(f"The {name} of Kronecker must be static under jit.")
             object.__setattr__(self, name, float(value))

@@ -18,6 +18,7 @@ from scipy.linalg import block_diag
 
 import dro_optax as dro
 from dro_optax.linalg.inverse_root import inverse_root
+from dro_optax.steps.engine import leaves
 from tests.steps.helpers import EXACT, normal, polar64, run
 
 STEPS = 260
@@ -53,18 +54,20 @@ def power(x, exponent):
     return vectors * values**exponent @ vectors.conj().T
 
 
-def fourth_root(gradients, width):
+def fourth_root(gradients, width, damping=0.002):
     """L^(−¼) for the rows, when every gradient is taken in."""
     weights = 0.98 ** np.arange(len(gradients))[::-1] / np.linalg.norm(gradients, axis=(1, 2)) ** 2
     gram = np.einsum("t,tik,tjk->ij", weights, gradients, gradients.conj())
     gram *= width * -(-len(gram) // width) / np.trace(gram)
     blocks = [gram[at : at + width, at : at + width] for at in range(0, len(gram), width)]
-    damped = (x + (0.002 + 1e-4 * np.linalg.norm(x)) * np.eye(len(x)) for x in blocks)
+    damped = (x + (damping + 1e-4 * np.linalg.norm(x)) * np.eye(len(x)) for x in blocks)
     return block_diag(*(power(x, -0.25) for x in damped))
 
 
 def fourth_roots(gradients, width):
-    return fourth_root(gradients, width), fourth_root(gradients.conj().swapaxes(1, 2), width)
+    _, inputs, outputs = gradients.shape
+    left = fourth_root(gradients, width, 0.3 if inputs > outputs else 0.002)
+    return left, fourth_root(gradients.conj().swapaxes(1, 2), width)
 
 
 @pytest.mark.parametrize("spectrum", [np.geomspace(1, 2e-4, 24), [1] + [1e-4] * 23, [1] * 24])
@@ -175,7 +178,7 @@ def without_momentum():
     return dro.scale_by_wasserstein(whitening=dro.Kronecker())
 
 
-@pytest.mark.parametrize("shape", [(8, 20), (8, 8)])
+@pytest.mark.parametrize("shape", [(8, 20), (20, 8), (8, 8)])
 def test_an_out_in_twin_takes_the_transposed_step(shape):
     gradients = correlated(*shape, steps=45)
     layout = dro.Layout({"twin": dro.MatrixAxes(1, 0)})
@@ -200,6 +203,26 @@ def test_sixteen_bit_gradients_keep_full_precision_inside():
     updates = history(DROSD, gradients)[1]
     assert updates.dtype == jnp.bfloat16
     assert distance(np.float32(updates), history(DROSD, np.float32(gradients))[1]).max() < 0.01
+
+
+@pytest.mark.parametrize("damping", [1e-6, 0.002, 1e6])
+def test_a_gpus_float16_products_neither_overflow_nor_vanish(damping, monkeypatch):
+    """The gradient also turns to rows and columns that were dead, where the roots are largest."""
+    dense, turning = correlated(96, 192, steps=30), correlated(96, 192, steps=30)
+    turning[:27, 48:], turning[:27, :, 96:] = 0, 0
+    ones = np.where(np.arange(30)[:, None, None] < 27, dense - dense.mean(1, keepdims=True), 1)
+    ones -= (np.arange(30)[:, None, None] < 27) * ones.mean(2, keepdims=True)
+    gradients = np.stack([dense, turning, ones], 1)
+
+    def updates():
+        jax.clear_caches()
+        return history(dro.drosd(1.0, whitening=dro.Kronecker(damping=damping)), gradients)[1]
+
+    on_cpu = updates()
+    monkeypatch.setattr(leaves, "by_platform", lambda function, *rest: function("gpu", *rest))
+    on_gpu = updates()
+    jax.clear_caches()
+    assert 1e-4 < distance(on_gpu, on_cpu).max() < 0.05
 
 
 def test_the_roots_take_turns():
@@ -295,6 +318,7 @@ def test_the_state_of_other_options_is_refused(other):
         (lambda: dro.Kronecker(block_size=None), "block_size"),
         (lambda: dro.Kronecker(decay=1.0), "decay"),
         (lambda: dro.Kronecker(damping=0.0), "damping"),
+        (lambda: dro.Kronecker(long_input_damping=-1), "long_input_damping"),
         (lambda: dro.drosd(0.02, whitening=dro.Kronecker), "whitening"),
         (lambda: dro.scale_by_wasserstein(whitening=True), "whitening"),
     ],

@@ -100,7 +100,11 @@ class Step:
             order = 2 if self.is_rough else 4
             tables = observe(self.whitening, tables, evidence.gradient, self.number, order)
             whitened = roots(tables.rows), roots(tables.columns)
-            norm = RoughlyWhitened(*whitened) if self.is_rough else Whitened(*whitened, norm)
+            norm = (
+                RoughlyWhitened(*whitened, self.platform)
+                if self.is_rough
+                else Whitened(*whitened, norm)
+            )
         scale, ahead = split_scale(matrices.values, evidence.momentum_maxima)
         direction, size = norm.decompose(ahead)
         size = scale * size

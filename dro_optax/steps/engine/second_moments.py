@@ -124,13 +124,16 @@ def observe(
         return _take_in(rows, x, decay), _take_in(columns, adjoint(x), decay)
 
     is_due = is_early | (number % stride == 0)
-    rows, columns = lax.cond(is_due, take_in, lambda *same: same, tables.rows, tables.columns)
+    with jax.named_scope("take_in"):
+        rows, columns = lax.cond(is_due, take_in, lambda *same: same, tables.rows, tables.columns)
 
     # Each side has half of the period to itself, and spreads its blocks over those steps.
     turns = max(1, whitening.every // 2)
-    root = functools.partial(_damped_root, damping=whitening.damping, order=order)
+    fan_in, fan_out = gradient.shape[:0:-1] if tables.is_transposed else gradient.shape[1:]
 
     def refresh(table: jax.Array, is_output: bool) -> jax.Array:
+        least = whitening.long_input_damping if fan_in > fan_out and not is_output else 0
+        root = functools.partial(_damped_root, damping=max(whitening.damping, least), order=order)
         turn = (number - 1 - is_output * turns) % whitening.every
         return _refresh(table, turn, turns, is_early, root)
 
@@ -168,17 +171,17 @@ def _refresh(
     group = -(-blocks // turns)
     groups = -(-blocks // group)
 
-    def refresh_group(index: jax.Array, table: jax.Array) -> jax.Array:
-        part = lax.dynamic_slice_in_dim(table, index * group, group, 1)
+    def refreshed(part: jax.Array, table: jax.Array) -> jax.Array:
         # At a mean eigenvalue of one, roots from different steps fit together.
         grams = times(blocks * width / safe_divisor(_trace(table[..., :-1])), _grams(part))
         new = root(grams.reshape(-1, width, width)).reshape(grams.shape)
-        part = jnp.triu(jnp.pad(new, [(0, 0)] * 3 + [(1, 0)]), 1) + jnp.tril(part)
-        return lax.dynamic_update_slice_in_dim(table, part, index * group, 1)
+        return jnp.triu(jnp.pad(new, [(0, 0)] * 3 + [(1, 0)]), 1) + jnp.tril(part)
 
     def visit(index: jax.Array, table: jax.Array) -> jax.Array:
-        is_due = is_early | (index == turn)
-        return lax.cond(is_due, refresh_group, lambda _, same: same, index, table)
+        # XLA copies what a branch passes through, so it gets the group and not the whole table.
+        part = lax.dynamic_slice_in_dim(table, index * group, group, 1)
+        part = lax.cond(is_early | (index == turn), refreshed, lambda same, _: same, part, table)
+        return lax.dynamic_update_slice_in_dim(table, part, index * group, 1)
 
     return lax.fori_loop(0, groups, visit, table)
 
