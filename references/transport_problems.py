@@ -62,6 +62,12 @@ class Pieces(NamedTuple):
         return (exact - float(value)) / max(exact - float(self.loss(X).mean()), 1e-3)
 
 
+def _minimum(seed):
+    rng = np.random.default_rng(seed)
+    slopes = rng.normal(size=(PIECES, WIDTH)) * rng.uniform(0.3, 1.5, (PIECES, 1))
+    return Pieces(MINIMUM, slopes, 2 * rng.normal(size=PIECES))
+
+
 def _maximum(slopes, offsets):
     return Pieces(MAXIMUM, np.resize(slopes, (PIECES, WIDTH)), np.resize(offsets, PIECES))
 
@@ -73,6 +79,7 @@ PROBLEMS = {
     "pinball": _maximum([_SLOPES[1], -0.5 * _SLOPES[1]], 0.0),
     "maximum of six": Pieces(MAXIMUM, _SLOPES, _OFFSETS),
     "minimum of six": Pieces(MINIMUM, _SLOPES, _OFFSETS),
+    "minimum of six others": _minimum(seed=1),
     "newsvendor": Pieces(SEPARABLE, _SLOPES, _OFFSETS),
 }
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -15,12 +16,23 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Most tests compile much and compute little, and this halves their time.
 jax.config.update("jax_disable_most_optimizations", True)
 
+# Tracing makes millions of short-lived objects, and Python would search them for cycles too often.
+gc.set_threshold(100_000, 20, 100)
+
 # The same examples on every run. The first one compiles, so none can have a deadline.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40
 )
 hypothesis.settings.register_profile("thorough", database=None, deadline=None, max_examples=2000)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _freeze_survivors():
+    """JAX's leak check collects garbage after each trace, which would scan all earlier tests'."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")

@@ -125,4 +125,4 @@ def test_a_network_is_hurt_as_much_as_by_targeted_attacks(order, radii):
     risk = jax.jit(lambda r: dro.adversarial_risk(loss, KEY, images, labels, radius=r, **ball))
     for radius in radii:
         attacked = problems.digits_attack(layers, images, labels, radius, order, **box).mean()
-        assert risk(radius) >= 0.995 * attacked
+        assert risk(radius) >= 0.999 * attacked

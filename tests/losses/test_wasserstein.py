@@ -37,8 +37,6 @@ def with_gradients(pieces, x=X, *, p, radius, scale=1.0, **ball):
 def test_piecewise_linear_losses_with_and_without_a_box(order, p, name):
     pieces = PROBLEMS[name]
     tolerance = {problems.MAXIMUM: 1e-3, MINIMUM: 0.02, problems.SEPARABLE: 5e-3}[pieces.kind]
-    if pieces.kind == MINIMUM and order != 2:  # a known limit: slow where several pieces meet
-        tolerance = 0.05
     for ball in problems.balls(name, p, order, radii=(0.05, 0.7)):
         assert -1e-3 < pieces.shortfall(with_gradients(pieces, **ball)[0], **ball) < tolerance, ball
 

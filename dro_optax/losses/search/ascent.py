@@ -43,18 +43,23 @@ def start_ascent(aim: Array, notes: PyTree) -> Ascent:
     return Ascent(aim, jnp.full_like(aim[..., 0], FULL_STRIDE), notes)
 
 
+def _shorten(stride: Array) -> Array:
+    """1.4, 0.65, 0.4, ...: never 1, at which a gradient that points back would cancel the aim."""
+    return 1 / (0.7 + 1.2 / stride)
+
+
 def ascend(
     probe: Callable[[Array, Ascent], Probe],
     start: Ascent,
     steps: Array | int,
     steepest: Callable[[Array], Array] = unit,
+    shorten: Callable[[Array], Array] = _shorten,
 ) -> Ascent:
     """Calls `probe(step, ascent)` so many times. `steepest` turns a gradient into a direction."""
 
     def advance(step: Array, ascent: Ascent) -> Ascent:
         position, gradient, has_improved, notes = probe(step, ascent)
-        # 1.4, 0.65, 0.4, ...: never 1, at which a gradient that points back would cancel the aim.
-        stride = jnp.where(has_improved, ascent.stride, 1 / (0.7 + 1.2 / ascent.stride))
+        stride = jnp.where(has_improved, ascent.stride, shorten(ascent.stride))
         direction = steepest(gradient)
         is_seen = (direction != 0).any(-1, keepdims=True)
         aim = jnp.where(is_seen, position + stride[..., None] * direction, ascent.aim)

@@ -17,7 +17,9 @@ from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, choose,
 Prices = TypeVar("Prices", bound=Plan | Pricing | None)
 
 _FIRST_SPREAD, _WIDEST_SPREAD = 0.5, 3.0
-_STAYED, _WENT_ON, _TURNED = 0.35, 1.7, -0.5  # the spread's factors, by what the length did
+_STAYED, _WENT_ON, _TURNED = 0.7, 1.7, -0.5  # the spread's factors, by what the length did
+_MOMENTUM = 0.7  # of the drift
+_LEAST_DRIFT = 0.85  # as a share of one direction's length, where there is no ridge
 _SAME_PEAK = 0.5  # moves closer than this, relative to their size, lead to one maximum
 
 
@@ -55,7 +57,7 @@ def try_lengths(moved: MovedLoss, aims: Array, lengths: Array) -> Moves:
 
 
 def refine(
-    moved: MovedLoss, candidates: Ascent, steps: int, prices: Prices
+    moved: MovedLoss, candidates: Ascent, steps: Array | int, prices: Prices
 ) -> tuple[Ascent, Prices]:
     """Without prices, lengths stay as they are. A `Plan` takes up every move that is tried."""
 
@@ -79,13 +81,31 @@ def refine(
         # Short strides zigzag across a ridge, and the mean of their directions runs along it.
         direction = moved.norm.steepest(gradient)
         is_short = ~has_improved | (ascent.stride < FULL_STRIDE)
-        drift = jnp.where(is_short[..., None], (direction + drift) / 2, direction)
+        drift = jnp.where(
+            is_short[..., None], direction + _MOMENTUM * (drift - direction), direction
+        )
+        ahead = direction + _MOMENTUM * (drift - direction)  # Nesterov's
         notes = Candidate(best, length, drift, spread), prices
-        return Probe(taken.move / length[..., None], drift, has_improved, notes)
+        return Probe(taken.move / length[..., None], ahead, has_improved, notes)
 
     start = candidates._replace(notes=(candidates.notes, prices))
-    end = ascend(probe, start, steps, lambda drift: drift)
+    end = ascend(probe, start, steps, steepest=lambda ahead: ahead, shorten=_shorten)
     return end._replace(notes=end.notes[0]), end.notes[1]
+
+
+def is_on_ridges(moved: MovedLoss, candidates: Ascent) -> Array:
+    """Whether successive gradients cancel at the rows' best moves, as where concave pieces meet."""
+    notes = pick(candidates.notes, argmax(candidates.notes.best.gain)[:, None])
+    gains = jnp.where(notes.best.gain > 0, notes.best.gain, 0)[:, 0]
+    kept, whole = (
+        jnp.sum(each[:, 0] ** 2, -1) for each in (notes.drift, moved.norm.steepest(notes.drift))
+    )
+    return moved.rows.mean(gains * (kept - _LEAST_DRIFT**2 * whole)) < 0
+
+
+def _shorten(stride: Array) -> Array:
+    """4, 1.9, 1.2, 0.8, ...: long at first, since the mean direction on a ridge is short."""
+    return 1 / (0.25 + 1.15 / stride)
 
 
 @jax.jit

@@ -15,7 +15,13 @@ from dro_optax._common.arrays import safe_divisor, take_rows
 from dro_optax.losses.batch.loops import is_traced, repeat
 from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
 from dro_optax.losses.wasserstein.coordinates import coordinate_candidates, points_per_row
-from dro_optax.losses.wasserstein.local_search import refine, score, select, start_candidates
+from dro_optax.losses.wasserstein.local_search import (
+    is_on_ridges,
+    refine,
+    score,
+    select,
+    start_candidates,
+)
 from dro_optax.losses.wasserstein.moved_loss import MovedLoss
 from dro_optax.losses.wasserstein.transport import Plan, Pricing, join, pick
 
@@ -26,6 +32,7 @@ KEPT = 3  # candidates a row that go on after the trials
 _TRIAL_STEPS = 3
 _LONGEST_START = 30.0  # over a row's present moves; far out, a curved loss overstates its slope
 _PASSES_WITHOUT_GRADIENTS = 6
+_STEPS_ON_RIDGES = 5  # for each one elsewhere
 _LEAST_SPREAD = 0.05  # with which a pass begins, since λ may change in it
 _GOLDEN_RATIO = 0.618  # its multiples spread the passes' grids evenly
 _DISTANCES = [3.0, 10.0, 3.0, 30.0]  # of pairs of random points, in deviations of the data, in turn
@@ -139,6 +146,9 @@ def alternate(
     def one_pass(index: Array, state: tuple[Ascent, PlanOrNone]) -> tuple[Ascent, PlanOrNone]:
         candidates, plan = state
         pricing = None if plan is None else plan.pricing
+        count: Array | int = steps
+        if plan is not None and moved.is_differentiable:
+            count = jnp.where(is_on_ridges(moved, candidates), _STEPS_ON_RIDGES * steps, steps)
         notes, lengths = candidates.notes, candidates.notes.length[:, :1]
         if pricing is not None:
             scores = jnp.where(notes.best.length > length / 2, pricing.score(notes.best), -jnp.inf)
@@ -150,7 +160,7 @@ def alternate(
         candidates = add_restarts(
             moved, candidates, take_rows(starts, index), lengths, pricing, phase
         )
-        return refine(moved, candidates, steps, plan)
+        return refine(moved, candidates, count, plan)
 
     state = jax.lax.stop_gradient((candidates, plan))
     if passes > 1 and is_traced(state):
