@@ -31,13 +31,13 @@ ESTIMATORS = {
     "Annealed(4, 16)": dro.Annealed(4, 16),
 }
 PEERS = {"dro": None, "skwdro": 0.5}  # the share of importance sampling
-SHORT, LONG = [50, 200, 800], [50, 200, 800, 3200]
+SHORT, LONG = [50, 100, 200, 400, 800], [50, 100, 200, 400, 800, 1600, 3200]
 LENGTHS = {
     "mlp": dict.fromkeys(["plain", "MeanShift(1)", "MeanShift(2)", "MonteCarlo(8)", "PGD"], LONG)
     | dict.fromkeys(["default", "refine=False", "Multilevel(5)", *PEERS], SHORT)
-    | {"Annealed(4, 16)": SHORT[:2]},
+    | {"Annealed(4, 16)": SHORT[:3]},
     "cnn": dict.fromkeys(["plain", "MeanShift(2)", "default"], (300,)),
-    "transformer": dict.fromkeys(["plain", "MeanShift(2)"], (800,)),
+    "transformer": dict.fromkeys(["plain", "MeanShift(2)", "default"], (800,)),
 }
 
 

@@ -15,9 +15,7 @@ from benchmarks.steps.tasks import HARD_TASKS, HELD_OUT_TASKS, IMAGE_TASKS, SPLI
 from benchmarks.steps.tuning import runs, tuned
 from benchmarks.timing import describe_machine, median_seconds, print_table
 
-PEERS = ("Muon", "whitened", "SOAP")
-# SOAP's search is the longest, so it runs on one task.
-SOAP_TASK = "width 48, batch 32"
+PEERS = ("Muon", "whitened", "wide blocks", "SOAP")
 SWEPT_TASKS = ("width 48, batch 32", "MLP, batch 32")
 GOOD = 1.04  # A good rate comes within this factor of Muon's best loss.
 TIMED_STEPS = 100
@@ -27,16 +25,9 @@ def summary(losses):
     return f"{losses.mean():.3f} ± {losses.std(ddof=1) / np.sqrt(len(losses)):.3f}"
 
 
-def entrants(task, optimizers=PEERS):
-    return [name for name in optimizers if name != "SOAP" or task == SOAP_TASK]
-
-
 def print_losses(tasks, optimizers, setting=tuned):
     def row(task):
-        finals = (
-            runs(task, name).final(setting(task, name)) for name in entrants(task, optimizers)
-        )
-        return task, *map(summary, finals)
+        return task, *(summary(runs(task, name).final(setting(task, name))) for name in optimizers)
 
     print_table(["Validation loss", *optimizers], map(row, tasks))
 
@@ -60,7 +51,7 @@ def share_of_steps(task, optimizer):
 
 def seconds_per_step(task):
     """With the forward and backward passes."""
-    settings = {name: tuned(task, name).options() for name in entrants(task)}
+    settings = {name: tuned(task, name).options() for name in PEERS}
     calls = {
         name: functools.partial(runs(task, name).train, 0, TIMED_STEPS, **options)
         for name, options in settings.items()
@@ -85,7 +76,7 @@ def whitening():
     rows = (
         (task, name, *(f"{value:.2g}" for value in tuned(task, name).options().values()))
         for task in TEXT_TASKS | IMAGE_TASKS
-        for name in entrants(task)
+        for name in PEERS
     )
     print_table(["Task", "Optimizer", "Rate", "Adam's rate", "Weight decay", "Momentum"], rows)
 
@@ -103,7 +94,7 @@ def gains():
             axes.axhline(losses_by_share(task, "Muon")[1.0], color="grey", linestyle=":")
         by_steps.set(title=task, xlabel="steps")
         by_time.set(xlabel="seconds")
-        for name in entrants(task)[1:]:
+        for name in PEERS[1:]:
             share, cost = share_of_steps(task, name), pace[name] / pace["Muon"]
             rows.append((task, name, *(f"{x:.2f}" for x in (share, cost, share * cost))))
     print_table(["Over Muon's", "Optimizer", "Steps", "Time a step", "Time to its loss"], rows)

@@ -81,6 +81,7 @@ OPTIMIZERS = {
     "SOAP": on_hidden_matrices(soap),
     "drosd": drosd(),
     "whitened": drosd(whitening=dro.Kronecker()),
+    "wide blocks": drosd(whitening=dro.Kronecker(block_ratio=4)),
     "drosd, GradientNoise": drosd(radius=dro.GradientNoise()),
     "wasserstein": rule(dro.scale_by_wasserstein),
     "shrinkage, GradientNoise": rule(dro.scale_by_shrinkage, dro.GradientNoise(), 0.5),

@@ -23,13 +23,14 @@ class Kronecker:
     Args:
         every: How many steps each root is kept for. The roots take turns to be refreshed, and L
             and R take in a gradient four times as often.
-        block_size: L and R are block diagonal, in blocks no wider than this, nor than the matrix's
-            shorter side. Wider blocks save more steps and cost more.
+        block_size: L and R are block diagonal, in blocks no wider than this.
         decay: Of L and R, per step.
         damping: Added to the eigenvalues of L and R, as a share of their mean. More of it whitens
             less.
         long_input_damping: The least damping of the input side, where that is the longer side.
             Inputs such as pixels have many faint directions, in which a full step only fits noise.
+        block_ratio: Nor is a block wider than so many times the matrix's shorter side. Wider blocks
+            save more steps, and take more memory and time.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -45,11 +46,12 @@ class Kronecker:
     block_size: int = 1024
     decay: float = 0.98
     damping: float = 0.002
-    long_input_damping: float = 0.3
+    long_input_damping: float = 0.1
+    block_ratio: int = 1
 
     def __post_init__(self) -> None:
-        for name, value in (("every", self.every), ("block_size", self.block_size)):
-            if not isinstance(value, Integral):
+        for name in ("every", "block_size", "block_ratio"):
+            if not isinstance(value := getattr(self, name), Integral):
                 raise TypeError(f"{name} must be an integer, got {value!r}.")
             check_scalar(name, value, at_least=1)
             object.__setattr__(self, name, int(value))

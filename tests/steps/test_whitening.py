@@ -56,6 +56,7 @@ def power(x, exponent):
 
 def fourth_root(gradients, width, damping=0.002):
     """L^(−¼) for the rows, when every gradient is taken in."""
+    width = min(width, gradients.shape[1])
     weights = 0.98 ** np.arange(len(gradients))[::-1] / np.linalg.norm(gradients, axis=(1, 2)) ** 2
     gram = np.einsum("t,tik,tjk->ij", weights, gradients, gradients.conj())
     gram *= width * -(-len(gram) // width) / np.trace(gram)
@@ -66,7 +67,7 @@ def fourth_root(gradients, width, damping=0.002):
 
 def fourth_roots(gradients, width):
     _, inputs, outputs = gradients.shape
-    left = fourth_root(gradients, width, 0.3 if inputs > outputs else 0.002)
+    left = fourth_root(gradients, width, 0.1 if inputs > outputs else 0.002)
     return left, fourth_root(gradients.conj().swapaxes(1, 2), width)
 
 
@@ -98,13 +99,14 @@ def test_with_an_exact_norm_it_solves_the_whitened_subproblem():
 
 
 @pytest.mark.parametrize(
-    ("shape", "block_size", "unit"), [((8, 20), 1024, 1), ((11, 6), 4, 1), ((6, 6), 1024, 1j)]
+    ("shape", "block_size", "ratio", "unit"),
+    [((8, 20), 1024, 1, 1), ((8, 20), 1024, 4, 1), ((11, 6), 4, 1, 1), ((6, 6), 1024, 1, 1j)],
 )
-def test_the_default_is_one_quintic_between_fourth_roots(shape, block_size, unit):
+def test_the_default_is_one_quintic_between_fourth_roots(shape, block_size, ratio, unit):
     gradients = correlated(*shape, steps=12)
     gradients = gradients + unit * gradients[::-1] / 2
-    tx = dro.scale_by_wasserstein(whitening=dro.Kronecker(1, block_size))
-    a, b = fourth_roots(gradients, min(block_size, *shape))
+    tx = dro.scale_by_wasserstein(whitening=dro.Kronecker(1, block_size, block_ratio=ratio))
+    a, b = fourth_roots(gradients, min(block_size, ratio * min(shape)))
     u, values, vh = np.linalg.svd(a @ gradients[-1] @ b, full_matrices=False)
     values /= np.linalg.norm(values, 8)
     direction = a @ u * (values * np.polyval([10.491, -15.067, 5.967], values**2)) @ vh @ b

@@ -83,11 +83,11 @@ def _table_shapes(whitening: Kronecker | None, view: View) -> list[tuple[int, ..
     sides = view.fan_in, view.fan_out
     if whitening is None or min(sides) < 2 or 0 in view.stack:
         return []
-    widest = min(whitening.block_size, *sides)
+    widest = min(whitening.block_size, whitening.block_ratio * min(sides))
 
     def shape(side: int) -> tuple[int, ...]:
         blocks = -(-side // widest)
-        width = min(widest, _ALIGNMENT * -(-side // (blocks * _ALIGNMENT)))
+        width = min(widest, side, _ALIGNMENT * -(-side // (blocks * _ALIGNMENT)))
         return *view.stack, blocks, width, width + 1
 
     return list(map(shape, sides))
