@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dro_optax._common.arrays import PyTree
+from dro_optax.solving.inputs import labels_of
 from dro_optax.solving.numerics.limits import Limits
 from dro_optax.solving.programs import TreeShape, UserFunction, bind, fingerprint, flatten
 
@@ -22,6 +23,7 @@ class Constraint:
     Args:
         fn: a JAX function of the parameters that returns a number or an array. It may have kinks.
         lower: a number, or an array that broadcasts to fn's result. None or −inf is no bound.
+            A Series is matched by name to the columns of x, or to a Series of parameters.
         upper: likewise. Where it equals `lower`, the constraint is an equality.
         name: what messages call it; by default its place in the list.
 
@@ -45,6 +47,8 @@ class Constraint:
             raise TypeError(f"fn must be a function of the parameters, got {self.fn!r}.")
         if self.lower is None and self.upper is None:
             raise ValueError("A constraint needs a lower bound, an upper bound or both.")
+        if labels_of(self.lower) or labels_of(self.upper):
+            return  # These are checked once they are in order.
         lower, upper = self.bounds
         if not np.all((lower <= upper) & (lower < np.inf) & (upper > -np.inf)):
             raise ValueError(f"No number lies between lower={self.lower} and upper={self.upper}.")
@@ -110,12 +114,29 @@ class Constraints(NamedTuple):
         return "; ".join(parts)
 
 
-def as_constraints(constraints: Constraint | Sequence[Constraint] | None) -> list[Constraint]:
-    listed = [constraints] if isinstance(constraints, Constraint) else list(constraints or ())
-    for constraint in listed:
+def as_constraints(
+    constraints: Constraint | Sequence[Constraint] | None, labels: list[Any]
+) -> list[Constraint]:
+    """Bounds that have labels are put in the order of `labels`."""
+
+    def in_order(bound: Any) -> Any:
+        if not (own := labels_of(bound)):
+            return bound
+        if set(own) != set(labels):
+            raise ValueError(
+                f"A constraint's bound has the labels {own}, which are not those of the columns or "
+                "the parameters. Pass bound[names].to_numpy(), in the order of the results of fn."
+            )
+        return bound.loc[labels].to_numpy()
+
+    def checked(constraint: Any) -> Constraint:
         if not isinstance(constraint, Constraint):
             raise TypeError(f"constraints must be a list of dro.Constraint, got {constraint!r}.")
-    return listed
+        lower, upper = in_order(constraint.lower), in_order(constraint.upper)
+        return dataclasses.replace(constraint, lower=lower, upper=upper)
+
+    listed = [constraints] if isinstance(constraints, Constraint) else constraints or ()
+    return list(map(checked, listed))
 
 
 def trace_constraints(constraints: list[Constraint], params: PyTree) -> Constraints:

@@ -100,6 +100,24 @@ def clean_data(x: PyTree, y: PyTree, groups: Any, weights: ArrayLike | None) -> 
     return data._replace(x=x, weights=weights)
 
 
+def labels_of(value: Any) -> list[Any]:
+    """The labels of a Series. The default index of pandas names nothing."""
+    labels = list(value.index) if hasattr(value, "loc") and value.ndim == 1 else []
+    return [] if labels == list(range(len(labels))) else labels
+
+
+def column_labels(params: PyTree, x: PyTree) -> list[Any]:
+    """The names by which bounds are matched: those of the parameters, or else of x's columns."""
+    columns = list(getattr(x, "columns", ()))
+    for labels in filter(None, map(labels_of, jax.tree.leaves(params))):
+        if labels != columns and set(labels) == set(columns):
+            raise ValueError(
+                "params has the columns of x in another order, and loss_fn would get both without "
+                "their labels. Pass the Series as series[x.columns]."
+            )
+    return labels_of(params) or columns
+
+
 def clean_params(params: PyTree) -> PyTree:
     """A list of numbers is one array, as in NumPy, but a tuple holds separate parameters."""
 

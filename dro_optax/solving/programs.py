@@ -100,7 +100,10 @@ def fingerprint(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[by
     try:
         program = jax.jit(lambda *inputs: function(*inputs)).lower(*arguments)
     except jax.errors.JAXTypeError as error:
-        error.add_note("solve traces your functions: write them with jax.numpy and jnp.where.")
+        error.add_note(
+            "solve traces your functions: write them with jax.numpy and jnp.where, and call "
+            ".to_numpy() on any frame or Series that they close over."
+        )
         raise
     return hashlib.sha256(program.as_text().encode()).digest(), program.out_info
 

@@ -17,7 +17,14 @@ from dro_optax.losses.batch.inputs import as_floats, as_key, check_count
 from dro_optax.losses.pytree_dataclass import match_columns
 from dro_optax.solving import minibatch
 from dro_optax.solving.constraints import Constraint, as_constraints, trace_constraints
-from dro_optax.solving.inputs import Data, clean_data, clean_params, host_random, row_sharding
+from dro_optax.solving.inputs import (
+    Data,
+    clean_data,
+    clean_params,
+    column_labels,
+    host_random,
+    row_sharding,
+)
 from dro_optax.solving.numerics.bfgs import NO_PROJECTION, Point
 from dro_optax.solving.numerics.constrained import ConstrainedSearch
 from dro_optax.solving.numerics.minimize import Search
@@ -82,7 +89,7 @@ class Task:
     ) -> None:
         check_count("batch_size", batch_size, 1, 2**31)
         check_count("steps", 1 if steps is None else steps, 1, 2**31)
-        constraints = as_constraints(constraints)
+        constraints = as_constraints(constraints, column_labels(params, x))
         if constraints and optimizer:
             raise ValueError("constraints need all rows at once: leave out the optimizer.")
         self.key, self.params, self.steps = as_key(key), clean_params(params), steps

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -181,3 +182,23 @@ def test_a_changed_closure_of_a_constraint_is_noticed():
 def test_bad_constraints_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_bounds_in_a_series_are_matched_by_name_or_refused():
+    returns = pd.DataFrame({"a": [3.0], "b": [2.0], "c": [1.0]})
+    start = pd.Series(0.0, returns.columns)
+
+    def invest(start, x, **bounds):
+        limits = [dro.Constraint(lambda w: w, **bounds), dro.Constraint(jnp.sum, upper=1)]
+        options = {"ambiguity": dro.SampleAverage(), "constraints": limits}
+        return dro.solve(lambda w, r: -r @ w, start, jax.random.key(0), x, **options).params
+
+    floors, caps = pd.Series({"b": 0, "a": 0, "c": 0.3}), pd.Series({"c": 1, "b": 1, "a": 0.2})
+    for problem in (np.zeros(3), returns), (start, returns.to_numpy()):
+        assert_allclose(invest(*problem, lower=floors, upper=caps), [0.2, 0.5, 0.3], atol=1e-5)
+    with pytest.raises(ValueError, match="labels"):
+        invest(start, returns, upper=caps.set_axis(["oil", "banks", "tech"]))
+    with pytest.raises(ValueError, match="No number lies between"):
+        invest(start, returns, lower=caps, upper=floors)
+    with pytest.raises(ValueError, match="another order"):
+        invest(caps, returns, lower=0)
