@@ -53,7 +53,7 @@ def times(factors: ArrayLike, x: jax.Array) -> jax.Array:
 
 
 def safe_divisor(x: jax.Array) -> jax.Array:
-    """A safe divisor: one in place of zero. A NaN stays."""
+    """One in place of zero. A NaN stays."""
     return jnp.where(x == 0, 1, x)
 
 

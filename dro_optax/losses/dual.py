@@ -204,7 +204,7 @@ def _least_value(samples: WeightedSamples, rows: Rows, budget: Array, temperatur
 
 
 @_least_value.defjvp
-def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _least_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """At a minimum over T the gradient needs no derivative of T, but the Hessian does."""
     temperature = _root(*primals)
     return jax.jvp(lambda *rest: dual_value(*rest, temperature), primals[:3], tangents[:3])
@@ -217,7 +217,7 @@ def _root(samples: WeightedSamples, rows: Rows, budget: Array, temperature: Arra
 
 
 @_root.defjvp
-def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     temperature = _root(*primals)
 
     def excess(samples: WeightedSamples, rows: Rows, budget: Array) -> tuple[Array, Array]:

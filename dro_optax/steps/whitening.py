@@ -53,7 +53,7 @@ class Kronecker:
         for name in ("every", "block_size", "block_ratio"):
             if not isinstance(value := getattr(self, name), Integral):
                 raise TypeError(f"{name} must be an integer, got {value!r}.")
-            check_scalar(name, value, at_least=1)
+            check_scalar(name, int(value), at_least=1)
             object.__setattr__(self, name, int(value))
         check_scalar("decay", self.decay, at_least=0, below=1)
         check_scalar("damping", self.damping, at_least=1e-6, at_most=1e6)

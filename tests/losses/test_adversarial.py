@@ -14,6 +14,7 @@ import dro_optax as dro
 from references import transport_problems as problems
 from references.transport_problems import BOX, MINIMUM, OPEN, PROBLEMS, WIDTH, X
 
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 each_order = pytest.mark.parametrize("order", [2, np.inf])
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import dro_optax as dro
 
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 X, THETA = RNG.normal(size=(24, 5)).astype(np.float32), RNG.normal(size=5).astype(np.float32)

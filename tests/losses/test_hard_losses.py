@@ -16,6 +16,7 @@ import dro_optax as dro
 from references import chains, exact
 from references.problems import EPSILON, boosted_stumps, event_problem
 
+pytestmark = pytest.mark.usefixtures("optimized")
 KEYS = jax.random.split(jax.random.key(0), 4)
 GAUSSIAN = dro.Gaussian(EPSILON)
 DEFAULT, WIDTH = dro.ImportanceSampling(), 96

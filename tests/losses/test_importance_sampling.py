@@ -13,6 +13,7 @@ import dro_optax as dro
 from references import exact
 from references.problems import EPSILON, newsvendor_loss, ridge_problems
 
+pytestmark = pytest.mark.usefixtures("optimized")
 KEYS = jax.random.split(jax.random.key(0), 8)
 GAUSSIAN = dro.Gaussian(EPSILON)
 BUDGETS = [0.1, 1.0, 5.0, 20.0]

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 import dro_optax as dro
 from references import exact
 
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 X, THETA = RNG.normal(size=(64, 6)), RNG.normal(size=6)

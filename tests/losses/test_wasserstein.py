@@ -15,6 +15,7 @@ from references import transport_problems as problems
 from references.transport_problems import BOX, MINIMUM, OPEN, PROBLEMS, WIDTH, X
 from tests.steps.helpers import float64_mode
 
+pytestmark = pytest.mark.usefixtures("optimized")
 RNG = np.random.default_rng(0)
 
 

@@ -13,7 +13,7 @@ from scipy import stats
 import dro_optax as dro
 from references.problems import asset_returns
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 RETURNS = asset_returns(np.random.default_rng(0), 50, 6)
 SECTORS, HELD = np.kron(np.eye(2), np.ones(3)), np.full(6, 1 / 6)

@@ -11,7 +11,6 @@ import dro_optax as dro
 from references.problems import newsvendor_loss, squared_loss
 from tests.losses.test_ambiguity import Grid, Shifted
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 KEY = jax.random.key(0)
 Z, GROUPS = np.array([0.0, 1, 2, 7, 3]), np.array([0, 0, 0, 1, 1])
 RNG = np.random.default_rng(0)

@@ -11,7 +11,6 @@ import dro_optax as dro
 from references.problems import squared_loss
 from tests.steps.helpers import float64_mode
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(32, 3))

@@ -13,7 +13,7 @@ import dro_optax as dro
 from references import convex_problems
 from references.problems import asset_returns, mean_cvar_loss, squared_loss
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 YEARS, NOISE = RNG.integers(2000, 2021, 80), RNG.normal(size=(80, 2))

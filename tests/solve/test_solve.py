@@ -22,7 +22,7 @@ from references.problems import (
     squared_loss,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.usefixtures("optimized")
 KEY = jax.random.key(0)
 FEATURES, TARGETS = load_diabetes(return_X_y=True, scaled=False)
 X = np.c_[(FEATURES - FEATURES.mean(0)) / FEATURES.std(0), np.ones(len(TARGETS))]

@@ -11,10 +11,7 @@ from jax.typing import ArrayLike
 from dro_optax._common.arrays import safe_divisor
 from dro_optax.losses.ambiguity import check_size
 from dro_optax.losses.batch.rows import AxisName
-from dro_optax.losses.dual import (
-    budget_price,
-    make_dual,
-)
+from dro_optax.losses.dual import budget_price, make_dual
 from dro_optax.losses.reweighting.base import Reweighted, Reweighting, reduce_losses
 from dro_optax.losses.reweighting.entries import Entries
 from dro_optax.losses.reweighting.levels import Level, fresh_level, track_divergence

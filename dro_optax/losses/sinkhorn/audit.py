@@ -107,10 +107,8 @@ def audit(
     plain = perturbed.losses(perturbed.draw(mean_key, max(estimator.num_samples, 32))[0])
     kernel_mean = rows.mean(plain.mean(-1))
 
-    (mean, deviation), (reference, reference_deviation) = (
-        _summary(copies, rows),
-        _summary(checks, rows),
-    )
+    mean, deviation = _summary(copies, rows)
+    reference, reference_deviation = _summary(checks, rows)
     value = mean if estimate is None else estimate.value
     premium = jnp.maximum(reference, mean) - kernel_mean
     if dual.temperature is not None:

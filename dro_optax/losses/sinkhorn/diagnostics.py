@@ -70,10 +70,8 @@ def check_samples_fit(batch: Batch, estimator: Estimator) -> None:
 def examine(perturbed: PerturbedLoss, key: Array, dual: Dual, estimator: Estimator) -> WorstCase:
     batch = perturbed.batch
     draws, samples, temperature = estimator.sample(perturbed, key, dual)
-    estimate, tilted = (
-        estimate_at(samples, batch.rows, dual, temperature),
-        tilt(samples, temperature),
-    )
+    estimate = estimate_at(samples, batch.rows, dual, temperature)
+    tilted = tilt(samples, temperature)
     verdict = audit(perturbed, key, dual, estimator, estimate)
     return WorstCase(
         value=estimate.value,

@@ -16,11 +16,7 @@ from dro_optax.losses.dual import Dual, make_dual
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.search.perturbed_loss import make_perturbed_loss
 from dro_optax.losses.sinkhorn.audit import Doubt, audit, has_finite_dual
-from dro_optax.losses.sinkhorn.diagnostics import (
-    WorstCase,
-    check_samples_fit,
-    examine,
-)
+from dro_optax.losses.sinkhorn.diagnostics import WorstCase, check_samples_fit, examine
 from dro_optax.losses.sinkhorn.estimators.estimator import Estimator, check_estimator
 from dro_optax.losses.sinkhorn.estimators.importance import DEFAULT_ESTIMATOR, ImportanceSampling
 
@@ -94,10 +90,8 @@ class Sinkhorn(AmbiguitySet):
         )
 
     def is_finite(self, loss: BatchLoss, key: Array, multiplier: Array) -> Array:
-        perturbed, temperature = (
-            make_perturbed_loss(loss, self.kernel),
-            multiplier * self._epsilon(loss),
-        )
+        perturbed = make_perturbed_loss(loss, self.kernel)
+        temperature = multiplier * self._epsilon(loss)
         return has_finite_dual(perturbed, key, self._dual(loss), temperature)[0]
 
     def is_reliable(self, loss: BatchLoss, key: Array) -> Array:

@@ -11,6 +11,7 @@ from dro_optax.solving.numerics.bfgs import Projection
 from dro_optax.solving.numerics.metric import Metric
 
 _MAX_ROUNDS = 30
+_EPSILON = np.finfo(np.float64).eps
 
 
 class Faces(NamedTuple):
@@ -70,9 +71,8 @@ class WhitenedProjection:
             outer = position + self._metric.move(move)
             inner = self._projection.apply(outer)
             miss = np.linalg.norm(self._metric.whiten_move(outer - inner))
-            is_rounding = np.abs(outer - inner).max() <= 2e-15 * np.abs(inner[outer != inner]).max(
-                initial=0
-            )
+            size = np.abs(inner[outer != inner]).max(initial=0)
+            is_rounding = np.abs(outer - inner).max() <= 10 * _EPSILON * size
             if miss <= 1e-3 * np.linalg.norm(move) or is_rounding:
                 break
             if face := find_face(self._projection, outer):
@@ -90,9 +90,8 @@ class WhitenedProjection:
     def _shortest_move(self, position: np.ndarray) -> np.ndarray:
         """To within all the known faces, by the dual of that least-distance problem."""
         normals, slacks = seen_from(position, self._faces)
-        slacks = slacks + 4e-16 * np.abs(normals) @ np.abs(
-            position
-        )  # opposite faces must not cross
+        # Rounding must not make opposite faces cross.
+        slacks = slacks + 2 * _EPSILON * np.abs(normals) @ np.abs(position)
         normals = self._metric.whiten_gradient(normals)
         lengths = np.linalg.norm(normals, axis=1)
         self._binding, distance = normals[:0], np.max(-slacks / lengths, initial=0)

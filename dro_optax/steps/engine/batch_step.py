@@ -99,12 +99,8 @@ class Step:
         if self.whitening and tables:
             order = 2 if self.is_rough else 4
             tables = observe(self.whitening, tables, evidence.gradient, self.number, order)
-            whitened = roots(tables.rows), roots(tables.columns)
-            norm = (
-                RoughlyWhitened(*whitened, self.platform)
-                if self.is_rough
-                else Whitened(*whitened, norm)
-            )
+            a, b = roots(tables.rows), roots(tables.columns)
+            norm = RoughlyWhitened(a, b, self.platform) if self.is_rough else Whitened(a, b, norm)
         scale, ahead = split_scale(matrices.values, evidence.momentum_maxima)
         direction, size = norm.decompose(ahead)
         size = scale * size
