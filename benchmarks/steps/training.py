@@ -1,6 +1,6 @@
 """Training quality of each rule beside Muon, SOAP and AdamW, all tuned by the same search.
 
-All its parts take over an hour of one core. Finished runs are kept in build/training, so it can
+All its parts take about two hours of one core. Finished runs are kept in build/training, so it can
 be stopped and resumed.
 """
 

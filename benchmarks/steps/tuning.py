@@ -22,8 +22,7 @@ from benchmarks.steps.tasks import (
 
 FOLDER = Path("build/training")
 TASKS = TEXT_TASKS | HELD_OUT_TASKS | IMAGE_TASKS | HARD_TASKS | SPLIT_TASKS
-TUNING_SEED = 0
-FINAL_SEEDS = (3, 4, 5)
+TUNING_SEEDS, FINAL_SEEDS = (0, 1), (3, 4, 5)
 # A sweep that gains less than this share of the loss is the last. Seeds differ by more.
 LEAST_GAIN = 0.003
 
@@ -113,7 +112,10 @@ class Runs:
     def train(self):
         return trainer(self.task, OPTIMIZERS[self.optimizer])
 
-    def loss(self, setting, seed=TUNING_SEED, share=1.0):
+    def loss(self, setting):
+        return np.mean([self.run(setting, seed) for seed in TUNING_SEEDS])
+
+    def run(self, setting, seed, share=1.0):
         """At the end of a schedule that takes this share of the task's steps."""
         steps = round(share * self.task.steps)
         key = " ".join(map(str, (*setting, seed, steps)))
@@ -124,7 +126,7 @@ class Runs:
         return self.losses[key]
 
     def final(self, setting, share=1.0):
-        return np.array([self.loss(setting, seed, share) for seed in FINAL_SEEDS])
+        return np.array([self.run(setting, seed, share) for seed in FINAL_SEEDS])
 
     def tune(self, setting):
         """Walks along each axis in turn until both neighbours are worse, and sweeps again."""

@@ -84,12 +84,11 @@ def refine(
         drift = jnp.where(
             is_short[..., None], direction + _MOMENTUM * (drift - direction), direction
         )
-        ahead = direction + _MOMENTUM * (drift - direction)  # Nesterov's
         notes = Candidate(best, length, drift, spread), prices
-        return Probe(taken.move / length[..., None], ahead, has_improved, notes)
+        return Probe(taken.move / length[..., None], drift, has_improved, notes)
 
     start = candidates._replace(notes=(candidates.notes, prices))
-    end = ascend(probe, start, steps, steepest=lambda ahead: ahead, shorten=_shorten)
+    end = ascend(probe, start, steps, steepest=lambda drift: drift, shorten=_shorten)
     return end._replace(notes=end.notes[0]), end.notes[1]
 
 
@@ -104,8 +103,8 @@ def is_on_ridges(moved: MovedLoss, candidates: Ascent) -> Array:
 
 
 def _shorten(stride: Array) -> Array:
-    """4, 1.9, 1.2, 0.8, ...: long at first, since the mean direction on a ridge is short."""
-    return 1 / (0.25 + 1.15 / stride)
+    """17, 8, 5, 3.6, ...: long at first, since the mean direction on a ridge is short."""
+    return 1 / (0.06 + 1.1 / stride)
 
 
 @jax.jit
