@@ -86,6 +86,18 @@ def test_a_loss_that_rounds_for_itself_is_optimal_or_says_otherwise():
     assert solution.status is dro.Status.STALLED
 
 
+def test_a_bfloat16_product_does_not_make_a_sinkhorn_risk_infinite():
+    def value(dtype):
+        def loss(matrix, x, labels):
+            scores = (x.astype(dtype) @ matrix.astype(dtype)).astype(x.dtype)
+            return optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+
+        ball = {"kernel": dro.Gaussian(0.01), "radius": 0.02, "audit": False}
+        return dro.solve(loss, np.eye(2), KEY, NOISE, 1 * (NOISE[:, 0] > 0), **ball).value
+
+    assert_allclose(value("bfloat16"), value("float32"), rtol=2e-3)
+
+
 def test_an_svm_leaves_the_kink_at_zero_by_its_intercept():
     def hinge(params, x, y):
         return jnp.maximum(1 - y * (x @ params[0] + params[1]), 0)
