@@ -139,6 +139,31 @@ def test_a_one_column_linear_map_is_priced_by_the_dual_norm(order):
         assert_allclose(a, b, atol=2e-3 * np.abs(b).max())
 
 
+def test_a_linear_map_to_a_few_scores_is_searched_in_their_space():
+    pieces, scale = PROBLEMS["maximum of six"], np.append(0, np.geomspace(0.3, 3, WIDTH - 1))
+    pieces = pieces._replace(slopes=pieces.slopes[[0, 1, 2] * 2], offsets=np.tile([0, 1, -1], 2))
+
+    @jax.jit
+    @functools.partial(jax.value_and_grad, argnums=(0, 1, 2))
+    def found(slopes, x, radius, scale):
+        def loss(scores):
+            return jnp.max(scores + pieces.offsets[None, :3], 1)
+
+        return dro.wasserstein_risk(loss, x, radius=radius, scale=scale, linear=slopes.T)
+
+    value, (slopes, *others) = found(pieces.slopes[:3], X, 0.7, scale)
+    ball = {"p": 2, "radius": 0.7, "order": 2, "scale": scale, **OPEN}
+    expected, gradients = with_gradients(pieces, **ball)
+    assert_allclose(value, expected, rtol=1e-4)
+    assert_allclose(slopes, gradients[0][:3] + gradients[0][3:], atol=5e-3)
+    for ours, theirs in zip(others, gradients[1:], strict=True):
+        assert_allclose(ours, theirs, atol=5e-3)
+    at_zero = found(np.zeros((3, WIDTH)), X, 0.7, scale)
+    assert at_zero[0] == pytest.approx(1)
+    assert np.isfinite(at_zero[1][0]).all()
+    assert np.isnan(found(pieces.slopes[:3], X, 0.7, -scale)[0])
+
+
 @jax.jit
 def _event_probability(normal, p):
     loss, x = lambda z: z @ normal > 1, np.zeros((1, 20))

@@ -92,8 +92,9 @@ def test_a_bfloat16_product_does_not_make_a_sinkhorn_risk_infinite():
             scores = (x.astype(dtype) @ matrix.astype(dtype)).astype(x.dtype)
             return optax.softmax_cross_entropy_with_integer_labels(scores, labels)
 
-        ball = {"kernel": dro.Gaussian(0.01), "radius": 0.02, "audit": False}
-        return dro.solve(loss, np.eye(2), KEY, NOISE, 1 * (NOISE[:, 0] > 0), **ball).value
+        ball = {"kernel": dro.Gaussian(0.01), "radius": 0.002, "estimator": dro.MonteCarlo(64)}
+        labels = 1 * (NOISE[:, 0] > 0)
+        return dro.solve(loss, np.eye(2), KEY, NOISE, labels, **ball, audit=False).value
 
     assert_allclose(value("bfloat16"), value("float32"), rtol=2e-3)
 

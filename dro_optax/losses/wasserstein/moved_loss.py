@@ -19,7 +19,7 @@ from dro_optax.losses.batch.inputs import join_lists
 from dro_optax.losses.batch.loops import map_rows
 from dro_optax.losses.batch.rows import Rows
 from dro_optax.losses.search.ascent import has_gradient, losses_and_gradients
-from dro_optax.losses.wasserstein.norms import NORMS, GroundNorm
+from dro_optax.losses.wasserstein.norms import GroundNorm
 from dro_optax.losses.wasserstein.structure import has_one_score
 
 
@@ -155,21 +155,6 @@ def make_moved_loss(
         has_one_score=is_differentiable and has_one_score(at, example),
         at_data=at_data,
         reach=jnp.ones_like(at_data),
-    )
-
-
-def on_the_score(moved: MovedLoss) -> MovedLoss:
-    """The same problem in one dimension, where `linear` has one column and there is no box."""
-    loss = moved.loss
-    if loss.linear is None or jnp.size(loss.linear) != loss.batch.width or moved.bounds is not None:
-        return moved
-    column = jnp.ravel(jnp.asarray(loss.linear))
-    scores = jnp.tensordot(loss.batch.flat(), jnp.asarray(loss.linear), 1, precision="highest")
-    scale = NORMS[moved.norm.dual_order].length(moved.scale * column[None, None])[..., None]
-    loss = dataclasses.replace(loss, batch=loss.batch._replace(x=scores), linear=None)
-    # In one dimension all norms agree, and this one is the quickest.
-    return dataclasses.replace(
-        moved, loss=loss, norm=NORMS[math.inf], scale=moved.nan_if_invalid(scale)
     )
 
 

@@ -21,12 +21,12 @@ from dro_optax.losses.wasserstein.moved_loss import (
     check_scale,
     make_moved_loss,
     move_row,
-    on_the_score,
 )
 from dro_optax.losses.wasserstein.norms import NORMS, check_order
 from dro_optax.losses.wasserstein.penalty import NormPenalty
 from dro_optax.losses.wasserstein.reliability import agrees, is_resolved, search_twice
 from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTARTS
+from dro_optax.losses.wasserstein.scores import on_the_scores
 from dro_optax.losses.wasserstein.search import DEFAULT_ROUNDS, Found, extrapolated_losses, search
 
 
@@ -121,14 +121,14 @@ class Wasserstein(AmbiguitySet):
         return self
 
     def evaluate(self, loss: BatchLoss, key: Array) -> tuple[Array, RiskInfo]:
-        moved = on_the_score(self._moved(loss))
+        moved = on_the_scores(self._moved(loss))
         return self._value(moved, self._search(moved, jax.random.key(0)))[:2]
 
     def worst_case(self, loss: BatchLoss, key: Array) -> WassersteinWorstCase:
         return self._examine(self._moved(loss))
 
     def is_reliable(self, loss: BatchLoss, key: Array) -> Array:
-        return self._examine(on_the_score(self._moved(loss))).reliable
+        return self._examine(on_the_scores(self._moved(loss))).reliable
 
     def _examine(self, moved: MovedLoss) -> WassersteinWorstCase:
         found, other = search_twice(lambda key: self._search(moved, key), jax.random.key(0))
