@@ -5,12 +5,10 @@ over all the shifts. Errors are on the 10,000 test images.
 """
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 import optax
 
 import dro_optax as dro
-from benchmarks import plots
 from benchmarks.datasets import fashion_mnist
 from benchmarks.studies import study
 from benchmarks.timing import print_table
@@ -22,7 +20,7 @@ GRIDS = study.grids(
     budgets=[0.5, 8.0],
     distances=[0.1, 0.3, 0.6, 1.2],
     nats=[0.001, 0.01, 0.1],
-    estimator=dro.ImportanceSampling(8),
+    estimator=dro.ImportanceSampling(8, refine=False),
 )
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
 START = {"matrix": np.zeros((784, 10)), "bias": np.zeros((1, 10))}
@@ -65,7 +63,6 @@ def main():
     (images, labels), (test_images, test_labels) = fashion_mnist(), fashion_mnist("t10k")
     mean = images.mean(0)
     images, test_images = ((each - mean).reshape(-1, 784) for each in (images, test_images))
-    results = {}
 
     def trial(seed, grid):
         rows = 6000 * seed + np.arange(6000)
@@ -75,20 +72,11 @@ def main():
         return errors(best, test_images, test_labels)
 
     def row(method):
-        results[method] = np.array([trial(seed, GRIDS[method]) for seed in range(SEEDS)])
-        return [method, *(study.cell(results[method][:, column]) for column in (0, 2, 4, 7, 8))]
+        trials = np.array([trial(seed, GRIDS[method]) for seed in range(SEEDS)])
+        return [method, *(study.cell(trials[:, column]) for column in (0, 2, 4, 7, 8))]
 
     header = ["Test error, %", "Clean", "Noise 0.4", "Noise 0.8", "Attack 0.5", "Attack 1.0"]
     print_table(header, map(row, GRIDS))
-
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-    for method, trials in results.items():
-        left.errorbar(NOISES, *study.mean_and_error(trials[:, :5]), capsize=2, label=method)
-        right.errorbar(ATTACKS, *study.mean_and_error(trials[:, 5:]), capsize=2)
-    left.set(xlabel="Deviation of the noise on each pixel", ylabel="Test error, %")
-    right.set(xlabel="Euclidean length of the attack")
-    left.legend()
-    plots.save(figure, "study-fashion-mnist")
 
 
 if __name__ == "__main__":
