@@ -16,6 +16,8 @@ from benchmarks.steps.tuning import runs, tuned
 from benchmarks.timing import describe_machine, median_seconds, print_table
 
 PEERS = ("Muon", "whitened", "wide blocks", "SOAP")
+# SOAP's search is the slowest by far, so it leaves out the two dearest tasks.
+TASKS_WITHOUT_SOAP = ("width 96, batch 32", "width 48, 2,000 steps")
 SWEPT_TASKS = ("width 48, batch 32", "MLP, batch 32")
 GOOD = 1.04  # A good rate comes within this factor of Muon's best loss.
 TIMED_STEPS = 100
@@ -25,9 +27,14 @@ def summary(losses):
     return f"{losses.mean():.3f} ± {losses.std(ddof=1) / np.sqrt(len(losses)):.3f}"
 
 
+def entrants(task, optimizers=PEERS):
+    return [name for name in optimizers if name != "SOAP" or task not in TASKS_WITHOUT_SOAP]
+
+
 def print_losses(tasks, optimizers, setting=tuned):
     def row(task):
-        return task, *(summary(runs(task, name).final(setting(task, name))) for name in optimizers)
+        names = entrants(task, optimizers)
+        return task, *(summary(runs(task, name).final(setting(task, name))) for name in names)
 
     print_table(["Validation loss", *optimizers], map(row, tasks))
 
@@ -51,7 +58,7 @@ def share_of_steps(task, optimizer):
 
 def seconds_per_step(task):
     """With the forward and backward passes."""
-    settings = {name: tuned(task, name).options() for name in PEERS}
+    settings = {name: tuned(task, name).options() for name in entrants(task)}
     calls = {
         name: functools.partial(runs(task, name).train, 0, TIMED_STEPS, **options)
         for name, options in settings.items()
@@ -76,7 +83,7 @@ def whitening():
     rows = (
         (task, name, *(f"{value:.2g}" for value in tuned(task, name).options().values()))
         for task in TEXT_TASKS | IMAGE_TASKS
-        for name in PEERS
+        for name in entrants(task)
     )
     print_table(["Task", "Optimizer", "Rate", "Adam's rate", "Weight decay", "Momentum"], rows)
 
@@ -94,7 +101,7 @@ def gains():
             axes.axhline(losses_by_share(task, "Muon")[1.0], color="grey", linestyle=":")
         by_steps.set(title=task, xlabel="steps")
         by_time.set(xlabel="seconds")
-        for name in PEERS[1:]:
+        for name in entrants(task)[1:]:
             share, cost = share_of_steps(task, name), pace[name] / pace["Muon"]
             rows.append((task, name, *(f"{x:.2f}" for x in (share, cost, share * cost))))
     print_table(["Over Muon's", "Optimizer", "Steps", "Time a step", "Time to its loss"], rows)

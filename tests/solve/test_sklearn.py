@@ -58,6 +58,7 @@ def test_without_ambiguity_it_is_the_usual_regression(ours, theirs):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # older versions have no other spelling
 def test_without_ambiguity_it_is_the_usual_classifier(classes):
     labels = np.array(list("abc"))[Y.argsort().argsort() * classes // 60]
     theirs = linear_model.LogisticRegression(C=np.inf, tol=1e-10).fit(X, labels)

@@ -55,7 +55,8 @@ def runs():
 
 def nnx_optimizer():
     rngs = nnx.Rngs(0)
-    model = nnx.Dict(hidden=nnx.Linear(4, 6, rngs=rngs), output=nnx.Linear(4, 6, rngs=rngs))
+    model = nnx.Module()
+    model.hidden, model.output = nnx.Linear(4, 6, rngs=rngs), nnx.Linear(4, 6, rngs=rngs)
     return model, nnx.Optimizer(model, dro.drosd(0.02), wrt=nnx.Param)
 
 
