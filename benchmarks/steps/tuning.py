@@ -130,6 +130,8 @@ class Runs:
 
     def tune(self, setting):
         """Walks along each axis in turn until both neighbours are worse, and sweeps again."""
+        while self.loss(setting) == np.inf:
+            setting = setting.moved("rate", -4)
         while True:
             before = self.loss(setting)
             for axis in Setting._fields:

@@ -14,6 +14,8 @@ from dro_optax.losses.search.ascent import FULL_STRIDE, Ascent
 from dro_optax.losses.search.growth import FAR, RATE_ROUNDING, growth
 from dro_optax.losses.search.noise import random_directions
 from dro_optax.losses.wasserstein.local_search import (
+    is_on_ridges,
+    refine,
     score,
     select,
     start_candidates,
@@ -33,6 +35,7 @@ _FAR_LENGTHS = 3  # how many more lead from those to the farthest
 _RISE = 1.1  # in gain per length from one length to the next, more than rounding explains
 _LINE_POINTS = 8  # lengths at which a line across the adversarial ball is tried
 _SECANT = 0.8  # past an overflow, the loss goes on along its secant over this last share of the way
+_MORE_STEPS_ON_RIDGES = 3  # for each one taken
 _LONGEST = 1e15  # in units; its square must not overflow
 
 
@@ -166,4 +169,8 @@ def find_peaks(moved: MovedLoss, key: Array, steps: int, restarts: int) -> Ascen
     candidates = start_candidates(choose(place > 0, best.move, aims), jnp.ones_like(moved.at_data))
     candidates = candidates._replace(stride=jnp.where(place > 0, 0.5 / places, candidates.stride))
     candidates = with_best(candidates, best._replace(length=candidates.notes.length))
-    return alternate(moved, key, candidates, None, steps, restarts)[0]
+    candidates = alternate(moved, key, candidates, None, steps, restarts)[0]
+    if not (restarts and moved.is_differentiable) or moved.has_one_score:
+        return candidates
+    more = jnp.where(is_on_ridges(moved, candidates), _MORE_STEPS_ON_RIDGES * steps, 0)
+    return refine(moved, candidates, more, None)[0]
