@@ -17,7 +17,8 @@ from dro_optax.losses.wasserstein.transport import Moves, Plan, Pricing, choose,
 Prices = TypeVar("Prices", bound=Plan | Pricing | None)
 
 _FIRST_SPREAD, _WIDEST_SPREAD = 0.5, 3.0
-_STAYED, _WENT_ON, _TURNED = 0.7, 1.7, -0.5  # the spread's factors, by what the length did
+_STAYED, _WENT_ON, _TURNED = 0.35, 1.7, -0.5  # the spread's factors, by what the length did
+_STAYED_ON_A_RIDGE = 0.7  # there a length pays only once the direction has caught up
 _MOMENTUM = 0.7  # of the drift
 _LEAST_DRIFT = 0.85  # as a share of one direction's length, where there is no ridge
 _SAME_PEAK = 0.5  # moves closer than this, relative to their size, lead to one maximum
@@ -72,7 +73,8 @@ def refine(
             lengths = jnp.minimum(length[..., None] * factors, moved.reach[..., None])
             tried = try_lengths(moved, ascent.aim, lengths)
             prices = prices.updated(tried)
-            aimed, taken, length, spread = _choose_length(tried, prices, length, spread)
+            stayed = jnp.where(_cancellation(moved, drift) > 0, _STAYED_ON_A_RIDGE, _STAYED)
+            aimed, taken, length, spread = _choose_length(tried, prices, length, spread, stayed)
             gradient = moved.gains_and_gradients(taken.move)[1]
         record = score(prices, best)
         rounding = 8 * jnp.finfo(length.dtype).eps * jnp.abs(aimed.gain + moved.at_data)
@@ -96,10 +98,12 @@ def is_on_ridges(moved: MovedLoss, candidates: Ascent) -> Array:
     """Whether successive gradients cancel at the rows' best moves, as where concave pieces meet."""
     notes = pick(candidates.notes, argmax(candidates.notes.best.gain)[:, None])
     gains = jnp.where(notes.best.gain > 0, notes.best.gain, 0)[:, 0]
-    kept, whole = (
-        jnp.sum(each[:, 0] ** 2, -1) for each in (notes.drift, moved.norm.steepest(notes.drift))
-    )
-    return moved.rows.mean(gains * (kept - _LEAST_DRIFT**2 * whole)) < 0
+    return moved.rows.mean(gains * _cancellation(moved, notes.drift)[:, 0]) > 0
+
+
+def _cancellation(moved: MovedLoss, drift: Array) -> Array:
+    """Positive where the drift is so much shorter than one direction that it shows a ridge."""
+    return jnp.sum((_LEAST_DRIFT * moved.norm.steepest(drift)) ** 2 - drift**2, -1)
 
 
 def _shorten(stride: Array) -> Array:
@@ -109,7 +113,7 @@ def _shorten(stride: Array) -> Array:
 
 @jax.jit
 def _choose_length(
-    tried: Moves, prices: Plan | Pricing, length: Array, spread: Array
+    tried: Moves, prices: Plan | Pricing, length: Array, spread: Array, stayed: Array
 ) -> tuple[Moves, Moves, Array, Array]:
     """Of each candidate's three moves the aimed and the best, and its next length and spread."""
     shape = (*length.shape, 3)
@@ -119,7 +123,7 @@ def _choose_length(
     choice = jnp.where((gains == 0).all(-1), jnp.where(spread > 0, 2, 1), choice)
     aimed, back, onward = (Moves(*(leaf[:, k::3] for leaf in tried)) for k in range(3))
     taken = choose(choice == 0, aimed, choose(choice == 1, back, onward))
-    factor = jnp.where(choice == 0, _STAYED, jnp.where(choice == 2, _WENT_ON, _TURNED))
+    factor = jnp.where(choice == 0, stayed, jnp.where(choice == 2, _WENT_ON, _TURNED))
     spread = jnp.clip(factor.astype(spread.dtype) * spread, -_WIDEST_SPREAD, _WIDEST_SPREAD)
     return aimed, taken, jnp.where(taken.length > 0, taken.length, length), spread
 
