@@ -215,9 +215,11 @@ def test_worst_cases_keep_their_samples_with_their_rows():
         return blurred, moved._replace(samples=centres, weights=moved.weights.sum(1))
 
     def check(blurred, moved):
-        # This λ is the slope between two nearly equal moves, which magnifies their rounding.
-        assert_allclose(moved.multiplier, expected[1].multiplier, rtol=2e-3)
-        assert_same((blurred, moved._replace(multiplier=expected[1].multiplier)), expected)
+        # At a smooth maximum, a move and its λ are fixed only to the root of the rounding error.
+        multiplier, centres = expected[1].multiplier, expected[1].samples
+        assert_allclose(moved.multiplier, multiplier, rtol=2e-3)
+        assert_allclose(moved.samples, centres, atol=2e-3 * np.abs(centres).max())
+        assert_same((blurred, moved._replace(multiplier=multiplier, samples=centres)), expected)
 
     expected = jax.jit(examine)(PARAMS, *DATA)
     _, params, data = place(AxisType.Explicit)

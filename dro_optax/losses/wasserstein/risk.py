@@ -29,6 +29,9 @@ from dro_optax.losses.wasserstein.restarts import DEFAULT_RESTARTS, MOST_RESTART
 from dro_optax.losses.wasserstein.scores import on_the_scores
 from dro_optax.losses.wasserstein.search import DEFAULT_ROUNDS, Found, extrapolated_losses, search
 
+# A search ends on the very edge of a jump, where another program may round to the other side.
+_PAST_THE_JUMP = 1.00001
+
 
 class WassersteinWorstCase(NamedTuple):
     """The result of `wasserstein_worst_case`. Each of the n rows goes to at most two places.
@@ -159,6 +162,8 @@ class Wasserstein(AmbiguitySet):
         unit, shares = plan.pricing.unit, jnp.stack([1 - plan.far_share, plan.far_share])[None]
         masses = moved.rows.weights[:, None] * shares
         moves = jnp.where((shares > 0)[..., None], plan.chosen.move, plan.chosen.move[:, :1])
+        if not moved.is_differentiable:
+            moves *= _PAST_THE_JUMP
         lengths = moved.norm.length(moved.in_box(moves))
         costs = jnp.where(lengths > 0, (safe_divisor(lengths) / unit) ** p, 0)
         price = plan.pricing.multiplier if multiplier is None else multiplier * unit**p
