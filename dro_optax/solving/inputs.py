@@ -12,6 +12,7 @@ from dro_optax._common.arrays import PyTree
 from dro_optax._common.checks import check_number
 from dro_optax.losses.ambiguity import AmbiguitySet, check_ambiguity
 from dro_optax.losses.batch.batch import count_rows
+from dro_optax.losses.batch.features import is_series
 from dro_optax.losses.batch.inputs import is_table, join_lists
 from dro_optax.losses.kernels.kernel import Kernel
 from dro_optax.losses.sinkhorn.estimators.estimator import Estimator
@@ -102,7 +103,7 @@ def clean_data(x: PyTree, y: PyTree, groups: Any, weights: ArrayLike | None) -> 
 
 def labels_of(value: Any) -> list[Any]:
     """The labels of a Series. The default index of pandas names nothing."""
-    labels = list(value.index) if hasattr(value, "loc") and value.ndim == 1 else []
+    labels = list(value.index) if is_series(value) else []
     return [] if labels == list(range(len(labels))) else labels
 
 

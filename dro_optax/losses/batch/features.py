@@ -21,7 +21,7 @@ class PackedList:
     labels: tuple[Any, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
 
-def _is_series(node: Any) -> bool:
+def is_series(node: Any) -> bool:
     return hasattr(node, "loc") and node.ndim == 1
 
 
@@ -33,7 +33,7 @@ def pack_lists(value: PyTree) -> PyTree:
     """`join_lists`, without forgetting which arrays were lists, or their labels."""
 
     def pack(node: Any) -> Any:
-        if _is_series(node):
+        if is_series(node):
             return PackedList(join_lists(node), tuple(node.index))
         return PackedList(join_lists(node)) if is_table(node) else join_lists(node)
 
